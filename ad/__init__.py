@@ -1,0 +1,1 @@
+"""Reverse mode: K graphs for every kind of node, and the expansion of `J`."""

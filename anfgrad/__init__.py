@@ -1,0 +1,1 @@
+"""A training-step compiler for jax.numpy, Flax, Equinox and optax code."""

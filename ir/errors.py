@@ -1,0 +1,16 @@
+"""The errors that users see. Each gives the user's line, the cause and the next step."""
+
+
+class CompileError(TypeError):
+    """The user's program cannot be compiled as it is written."""
+
+    def __init__(self, cause: str, next_step: str, where: str | None = None) -> None:
+        super().__init__(f"{where}: {cause} {next_step}" if where else f"{cause} {next_step}")
+        self.cause, self.next_step, self.where = cause, next_step, where
+
+    def __reduce__(self) -> tuple[type, tuple[str, str, str | None]]:
+        return type(self), (self.cause, self.next_step, self.where)
+
+
+class InvalidGraphError(AssertionError):
+    """A pass built an ill-formed graph. This is a fault in anfgrad, never in the user's program."""

@@ -1,0 +1,1 @@
+"""Python to IR: capture, signatures, Parameters and control-flow conversion."""

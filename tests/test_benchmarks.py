@@ -1,0 +1,141 @@
+"""The benchmarks run, compare like with like, and do their sums right. Nothing here is timed."""
+
+import json
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+from benchmarks import depth, measure, memory, passes, sink, steps
+from benchmarks.command import Case
+from benchmarks.measure import MIB, Measurement
+from benchmarks.workloads import REFERENCE_WORKLOADS
+
+TINY = {"layers": 2, "width": 16, "heads": 2, "length": 8, "batch": 2, "vocab": 32, "blocks": 1}
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    """Runs a benchmark's command, and gives its JSON."""
+    # Workers are configured through the environment, which other tests must not inherit.
+    monkeypatch.setenv("JAX_ENABLE_COMPILATION_CACHE", "false")
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+    def run(benchmark, arguments, *paths):
+        file = tmp_path / "results.json"
+        benchmark.main([*arguments.split(), *map(str, paths), "--json", str(file)])
+        return json.loads(file.read_text())
+
+    return run
+
+
+def assert_same_training(rows):
+    losses = [row["third loss"] for row in rows]
+    np.testing.assert_allclose(losses, losses[0], rtol=1e-3)
+
+
+def loss_of(case):
+    workload = case.build()
+    return float(jax.jit(workload.loss)(workload.params, workload.batch))
+
+
+def measurement(step, first_step=1.0):
+    return Measurement(first_step, 0.0, 1, None, 0, [step / 2, step, step * 9])
+
+
+def test_every_variant_of_mlp_trains_alike(run):
+    results = run(steps, "mlp --rounds 2")
+    variants = [row["variant"] for row in results["mlp"]]
+    assert variants == ["anfgrad", "plain", "fenced", "checkpoint"]
+    assert_same_training(results["mlp"])
+    ours, plain, fenced, _ = (row["step ms"] for row in results["mlp"])
+    assert results["targets"][0]["measured"] == pytest.approx(ours / min(plain, fenced))
+
+
+@pytest.mark.parametrize(
+    "case", [Case("gpt_flat_sum", TINY), Case("gpt", TINY | {"attention": "xla"})]
+)
+def test_other_spellings_of_gpt_are_the_same_model(case):
+    assert loss_of(case) == pytest.approx(loss_of(Case("gpt", TINY)), rel=1e-6)
+
+
+@pytest.mark.parametrize("name", ["mlp", "gpt", "resnet", "lstm"])
+def test_bfloat16_reaches_every_product(name):
+    workload = Case(name, TINY, bfloat16=True).build()
+    program = str(jax.make_jaxpr(workload.loss)(workload.params, workload.batch))
+    products = [line for line in program.splitlines() if "dot_general" in line or "conv_" in line]
+    assert products and all(":bf16[" in line for line in products)
+
+
+def test_targets_are_ratios_of_medians():
+    rivals = {"plain": measurement(4.0, 20.0), "fenced": measurement(2.5)}
+    results = {name: rivals | {"anfgrad": measurement(4.0)} for name in REFERENCE_WORKLOADS}
+    results["gpt_deep"]["anfgrad"] = measurement(2.0, 4.0)
+    results["gpt_flat_sum"] = rivals | {"anfgrad": measurement(100.0)}  # Not in the mean.
+    rows = {row["quantity"]: (row["measured"], row["met"]) for row in steps.targets(results)}
+    assert rows["gpt: step time / best of plain, fenced"] == (1.6, False)
+    assert rows["gpt_deep: step time / best of plain, fenced"] == (0.8, True)
+    assert rows["gpt_deep: times sooner to first step"] == (5, False)
+    assert rows["gpt_deep: speed / plain"] == (2, True)
+    assert rows["geometric mean of speed / plain"] == (pytest.approx(2 ** (1 / 6)), False)
+    assert not any("checkpoint" in quantity for quantity in rows)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("gtp", "no workload gtp"),
+        ("mlp --set layers=2", "no chosen workload has a size"),
+        ("gpt --attention cudnn", "add --bfloat16"),
+        ("--rounds 0", "at least 1"),
+        ("--json no/such/folder.json", "folder that exists"),
+    ],
+)
+def test_bad_options_are_refused_before_anything_runs(arguments, cause, capsys):
+    with pytest.raises(SystemExit):
+        steps.main(arguments.split())
+    assert cause in capsys.readouterr().err
+
+
+@linux_only
+def test_resident_peak_sees_a_passing_allocation():
+    class Allocator:
+        input_bytes = 100 * MIB
+
+        def run(self, steps):
+            return np.ones(64 * MIB, np.uint8).max()
+
+    np.ones(256 * MIB, np.uint8)  # An earlier, higher peak must not show.
+    assert measure.resident_peak(Allocator()) == pytest.approx(164 * MIB, abs=8 * MIB)
+
+
+def test_sink_trains_like_the_handwritten_scan(run):
+    assert_same_training(run(sink, "--steps 4 --rounds 1")["mlp"])
+
+
+def test_depth_reports_the_compiler_s_stages(run):
+    (row,) = run(depth, "--layers 1")["gpt_deep"]
+    assert row["layers"] == 1 and row["executables"] >= 1
+    assert min(row["XLA s"], row["tracing s"], row["passes s"]) > 0
+
+
+def test_passes_builds_graphs_of_the_size_asked_for(run):
+    results = run(passes, "--nodes 200 --planned-nodes 1000")
+    assert results["passes"][0]["nodes"] == pytest.approx(200, rel=0.15)
+    assert results["planning"][0]["nodes"] == pytest.approx(1000, rel=0.15)
+    assert results["planning"][0]["planning s"] > 0
+
+
+@linux_only
+def test_memory_sweep_reports_a_refused_budget_and_draws_the_rest(run, tmp_path):
+    plot = tmp_path / "memory.svg"
+    sizes = "--set length=128 --set width=32 --set batch=64"
+    results = run(memory, f"lstm {sizes} --working 4 --sweep 0 1 --rounds 1 --plot", plot)
+    plain, checkpoint, unbudgeted, refused, budgeted = results["lstm"]
+    assert_same_training([plain, checkpoint, unbudgeted, budgeted])
+    assert refused["refused: least budget MiB"] > refused["budget MiB"]
+    assert budgeted["budget MiB"] == pytest.approx(refused["budget MiB"] + 4)
+    assert budgeted["working MiB"] < plain["working MiB"]
+    assert "jax.checkpoint" in plot.read_text()

@@ -26,6 +26,8 @@ import anfgrad as ag
 
 MIB = 2**20
 SAMPLE_SECONDS = 0.2  # Short steps are repeated until one timing takes this long.
+MEMORY_SAMPLES = 3
+M_TRIM_THRESHOLD = -1  # From glibc's malloc.h.
 
 
 class Trainer(Protocol):
@@ -44,9 +46,9 @@ class Measurement:
     first_step_seconds: float
     third_loss: float  # Equal among contenders if they compute the same updates.
     steps_per_sample: int
-    peak_bytes: int | None
     input_and_output_bytes: int
     step_seconds: list[float] = field(default_factory=list)
+    peak_bytes: int | None = None
 
     @property
     def median(self) -> float:
@@ -74,19 +76,29 @@ def mebibytes(size: int | None) -> float | None:
 
 
 def resident_peak(trainer: Trainer) -> int | None:
-    """The inputs plus the growth of resident memory during a step. Needs Linux with glibc."""
+    """The inputs plus the greatest growth of resident memory in a step, on Linux with glibc.
+
+    This leaves the process's allocator slower, so time nothing afterwards.
+    """
     if sys.platform != "linux":
         return None
 
     def status(name: str) -> int:
         return 1024 * int(re.findall(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
-    gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)  # Or the step would reuse freed pages unseen.
-    Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
-    before = status("VmRSS")
-    trainer.run(1)
-    return trainer.input_bytes + status("VmHWM") - before
+    def growth() -> int:
+        gc.collect()
+        libc.malloc_trim(0)  # Or the step would reuse freed pages unseen.
+        Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
+        before = status("VmRSS")
+        trainer.run(1)
+        return status("VmHWM") - before
+
+    # malloc_trim leaves the top of each thread's heap resident, which hides buffers of up to
+    # 32 MiB. With this setting, free() gives that back, from the first of these steps on.
+    libc = ctypes.CDLL(None)
+    libc.mallopt(M_TRIM_THRESHOLD, 0)
+    return trainer.input_bytes + max(growth() for _ in range(MEMORY_SAMPLES))
 
 
 def fresh_process() -> ProcessPoolExecutor:
@@ -119,7 +131,11 @@ def _start(make_trainer: Callable[[], Trainer]) -> Measurement | int:
     loss = _trainer.run(2)
     steps = math.ceil(SAMPLE_SECONDS / _seconds_per_step(1))
     resident = _trainer.input_bytes + _trainer.output_bytes
-    return Measurement(first_step, loss, steps, _trainer.peak_bytes(), resident)
+    return Measurement(first_step, loss, steps, resident)
+
+
+def _peak_bytes() -> int | None:
+    return _trainer.peak_bytes()
 
 
 def race(
@@ -139,4 +155,6 @@ def race(
                 timing = processes[name].submit(_seconds_per_step, measured[name].steps_per_sample)
                 measured[name].step_seconds.append(timing.result())
             order = order[1:] + order[:1]
+        for name in order:
+            measured[name].peak_bytes = processes[name].submit(_peak_bytes).result()
     return measured, refused

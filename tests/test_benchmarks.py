@@ -7,12 +7,15 @@ import jax
 import numpy as np
 import pytest
 
-from benchmarks import depth, measure, memory, passes, sink, steps
+from benchmarks import depth, memory, passes, sink, steps
 from benchmarks.command import Case
 from benchmarks.measure import MIB, Measurement
+from benchmarks.variants import jax_trainer
 from benchmarks.workloads import REFERENCE_WORKLOADS
 
 TINY = {"layers": 2, "width": 16, "heads": 2, "length": 8, "batch": 2, "vocab": 32, "blocks": 1}
+SMALL_LSTM = {"length": 128, "width": 32, "batch": 64}
+SMALL_LSTM_OPTIONS = " ".join(f"--set {name}={size}" for name, size in SMALL_LSTM.items())
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
@@ -42,7 +45,7 @@ def loss_of(case):
 
 
 def measurement(step, first_step=1.0):
-    return Measurement(first_step, 0.0, 1, None, 0, [step / 2, step, step * 9])
+    return Measurement(first_step, 0.0, 1, 0, [step / 2, step, step * 9])
 
 
 def test_every_variant_of_mlp_trains_alike(run):
@@ -100,15 +103,12 @@ def test_bad_options_are_refused_before_anything_runs(arguments, cause, capsys):
 
 
 @linux_only
-def test_resident_peak_sees_a_passing_allocation():
-    class Allocator:
-        input_bytes = 100 * MIB
-
-        def run(self, steps):
-            return np.ones(64 * MIB, np.uint8).max()
-
-    np.ones(256 * MIB, np.uint8)  # An earlier, higher peak must not show.
-    assert measure.resident_peak(Allocator()) == pytest.approx(164 * MIB, abs=8 * MIB)
+def test_measured_memory_agrees_with_xla_s_analysis(run):
+    """At this size the step's buffer comes from a thread's heap, where it can go unseen."""
+    (row,) = run(steps, f"lstm {SMALL_LSTM_OPTIONS} --variants plain --rounds 1")["lstm"]
+    trainer = jax_trainer(Case("lstm", SMALL_LSTM), "plain")
+    expected = trainer.step.lower(*trainer.args).compile().memory_analysis().temp_size_in_bytes
+    assert row["working MiB"] == pytest.approx(expected / MIB, rel=0.25)
 
 
 def test_sink_trains_like_the_handwritten_scan(run):
@@ -131,11 +131,11 @@ def test_passes_builds_graphs_of_the_size_asked_for(run):
 @linux_only
 def test_memory_sweep_reports_a_refused_budget_and_draws_the_rest(run, tmp_path):
     plot = tmp_path / "memory.svg"
-    sizes = "--set length=128 --set width=32 --set batch=64"
-    results = run(memory, f"lstm {sizes} --working 4 --sweep 0 1 --rounds 1 --plot", plot)
+    options = f"lstm {SMALL_LSTM_OPTIONS} --working 8 --sweep 0 1 --rounds 1 --plot"
+    results = run(memory, options, plot)
     plain, checkpoint, unbudgeted, refused, budgeted = results["lstm"]
     assert_same_training([plain, checkpoint, unbudgeted, budgeted])
     assert refused["refused: least budget MiB"] > refused["budget MiB"]
-    assert budgeted["budget MiB"] == pytest.approx(refused["budget MiB"] + 4)
-    assert budgeted["working MiB"] < plain["working MiB"]
+    assert budgeted["budget MiB"] == pytest.approx(refused["budget MiB"] + 8)
+    assert budgeted["working MiB"] < 0.75 * plain["working MiB"]
     assert "jax.checkpoint" in plot.read_text()

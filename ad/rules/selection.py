@@ -35,7 +35,7 @@ define_elementwise(
     lambda ct, out, x, y: _if_greater(ct, x, y),
     covers=all_real,
 )
-# Exactly on a bound, no operand gets anything.
+# As in JAX, no operand gets anything on a bound, or below both of two crossed bounds.
 define_elementwise(
     lax.clamp_p,
     lambda ct, out, low, x, high: keep_where((x < low) & (low < high), ct),

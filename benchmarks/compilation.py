@@ -9,8 +9,9 @@ def compilation_row(step: Any, *args: Any) -> Row:
     """Compiles `step` without running it. Planning is one of the passes, and is counted there."""
     report = step.explain(*args)
 
-    def seconds(name: str) -> float:
-        return sum((stage.seconds for stage in report.stages if stage.name == name), 0.0)
+    def seconds(group: str) -> float:
+        stages = (stage for stage in report.stages if stage.name.partition(".")[0] == group)
+        return sum((stage.seconds for stage in stages), 0.0)
 
     tracing = seconds("capture")
     return {

@@ -1,0 +1,37 @@
+"""Generated control flow, compiled, against un-jitted jax.grad.
+
+ANFGRAD_PROGRAMS sets how many programs run, and ANFGRAD_FIRST_SEED where they start.
+"""
+
+import os
+
+import jax
+import numpy as np
+import pytest
+
+import anfgrad as ag
+from tests.control_flow.programs import program
+from tests.control_flow.support import load
+
+FIRST = int(os.environ.get("ANFGRAD_FIRST_SEED", "0"))
+COUNT = int(os.environ.get("ANFGRAD_PROGRAMS", "24"))
+
+
+@pytest.mark.parametrize("seed", range(FIRST, FIRST + COUNT))
+def test_values_and_gradients_agree_with_python(seed, tmp_path):
+    source = program(seed)
+    f = load(tmp_path / "program.py", source)["f"]
+    compiled = ag.compile(ag.value_and_grad(f, argnums=(0, 1)))
+    random = np.random.default_rng(seed)
+    for n in (0, 1, 3):
+        x, y = random.uniform(-1.5, 1.5, 2).astype(np.float32)
+        expected = jax.value_and_grad(f, argnums=(0, 1))(x, y, n)
+        np.testing.assert_allclose(
+            jax.tree.leaves(compiled(x, y, n)),
+            jax.tree.leaves(expected),
+            rtol=1e-3,
+            atol=1e-4,
+            err_msg=f"f({x}, {y}, {n}) of\n{source}",
+        )
+    if seed % 100 == 99:
+        jax.clear_caches()  # A long run would otherwise keep every executable.

@@ -1,0 +1,120 @@
+"""Turn a function's code into converted code that fits the same function object."""
+
+import ast
+import re
+import weakref
+from types import CodeType, FunctionType
+from typing import Any
+
+from anfgrad.tracer.control_flow import syntax
+from anfgrad.tracer.control_flow.rewrite import BLOCK_PREFIX, Rewriter
+from anfgrad.tracer.control_flow.rewrite_expressions import RUNTIME
+from anfgrad.tracer.control_flow.source import (
+    NoSourceError,
+    compile_quietly,
+    find_source,
+    future_flags,
+    nested_code,
+)
+
+_FACTORY, _FUNCTION = "<factory>", "<function>"
+_BLOCK_IN_QUALNAME = re.compile(rf"{BLOCK_PREFIX}\d+>\.<locals>\.")
+
+# By id, because equal code objects may come from different files. An entry goes with its code.
+_converted: dict[int, CodeType] = {}
+_refusals: dict[int, str] = {}
+_already_converted: dict[int, None] = {}
+
+
+def converted_code(function: FunctionType) -> CodeType | None:
+    """None if the function needs no conversion, or cannot have one."""
+    code = function.__code__
+    key = id(code)
+    if key in _already_converted or key in _refusals:
+        return None
+    if key not in _converted:
+        try:
+            result = _convert(function)
+        except NoSourceError as error:
+            _remember(_refusals, code, str(error))
+            return None
+        except RecursionError:
+            return None  # An expression too deep to rewrite still runs as it is.
+        for part in nested_code(result):
+            _remember(_already_converted, part, None)
+        _remember(_converted, code, result)
+    return _converted[key]
+
+
+def is_converted(code: CodeType) -> bool:
+    return id(code) in _already_converted
+
+
+def why_not_converted(code: CodeType) -> str | None:
+    return _refusals.get(id(code))
+
+
+def _remember(table: dict[int, Any], code: CodeType, value: object) -> None:
+    table[id(code)] = value
+    weakref.finalize(code, table.pop, id(code), None)
+
+
+def _convert(function: FunctionType) -> CodeType:
+    from anfgrad.tracer.control_flow import runtime  # It converts callees, so it imports us.
+
+    code = function.__code__
+    node, class_name = find_source(function)
+    rewriter = Rewriter(code.co_filename, class_name)
+    for argument in ast.walk(node.args):
+        if isinstance(argument, ast.arg):
+            argument.annotation = None
+    # The function object keeps the defaults, so no code for them is wanted here.
+    node.args.defaults, node.args.kw_defaults = [], [None] * len(node.args.kwonlyargs)
+    if isinstance(node, ast.Lambda):
+        rewriter.visit(node)
+        inner: Any = syntax.define(_FUNCTION, node.args, [ast.Return(node.body)])
+    else:
+        rewriter.rewrite_body(node)
+        inner = syntax.define(_FUNCTION, node.args, node.body)
+        inner.__class__ = type(node)
+    if code.co_freevars:  # The closure has to keep its layout, even for names now unused.
+        has_docstring = ast.get_docstring(inner) is not None
+        inner.body.insert(has_docstring, ast.Nonlocal(list(code.co_freevars)))
+
+    outer: Any = syntax.define(_FACTORY, syntax.parameters(*code.co_freevars), [inner])
+    if class_name:
+        wrapper: Any = ast.parse(f"class {class_name}: pass").body[0]
+        wrapper.body = [syntax.placed(outer, node)]
+        outer = wrapper
+    module = ast.Module([syntax.placed(outer, node)], [])
+    compiled = compile_quietly(module, code.co_filename, future_flags(code))
+    result = next(part for part in nested_code(compiled) if part.co_name == _FUNCTION)
+    if result.co_freevars != code.co_freevars:
+        raise NoSourceError("it uses super() in a way that cannot be converted")
+    constants = {RUNTIME: runtime, **rewriter.sites}
+    return _finish(result, constants, result.co_qualname, code.co_qualname, code.co_name)
+
+
+def _finish(
+    code: CodeType, constants: dict[str, Any], prefix: str, qualname: str, name: str
+) -> CodeType:
+    """Fill in the constants that syntax cannot spell, and give blocks their function's name."""
+
+    def renamed(text: str) -> str:
+        return _BLOCK_IN_QUALNAME.sub("", text.replace(prefix, qualname))
+
+    if code.co_name != _FUNCTION and not code.co_name.startswith(BLOCK_PREFIX):
+        name = code.co_name
+
+    def finished(constant: Any) -> Any:
+        if isinstance(constant, CodeType):
+            return _finish(constant, constants, prefix, qualname, name)
+        if isinstance(constant, str):  # A class body holds its own qualified name.
+            return constants.get(constant, renamed(constant) if prefix in constant else constant)
+        return constant
+
+    return code.replace(
+        co_consts=tuple(map(finished, code.co_consts)),
+        co_name=name,
+        co_qualname=renamed(code.co_qualname),
+    )

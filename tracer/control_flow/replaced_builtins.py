@@ -1,0 +1,87 @@
+"""What converted code calls in place of the builtins that a traced value would defeat."""
+
+import builtins
+import functools
+import operator
+from collections.abc import Callable
+from types import BuiltinMethodType
+from typing import Any
+
+from anfgrad.tracer import printing
+from anfgrad.tracer.control_flow import aliases, stand_ins
+from anfgrad.tracer.control_flow.branches import stage_choice
+from anfgrad.tracer.control_flow.checks import holds_tracer
+from anfgrad.tracer.control_flow.conditions import python_bool, truth
+from anfgrad.tracer.control_flow.libraries import users_line
+from anfgrad.tracer.control_flow.loops import any_range
+from anfgrad.tracer.control_flow.session import Site, under_traced_condition
+from anfgrad.tracer.control_flow.stand_ins import PYTHON_NUMBERS, Tracer
+
+
+def _print(*values: Any, **options: Any) -> None:
+    if under_traced_condition() or any(map(holds_tracer, values)):
+        printing.print(*values, **options)
+    else:
+        builtins.print(*values, **options)
+
+
+def _extreme(builtin: Callable, beats: Callable, *values: Any, **options: Any) -> Any:
+    """min or max. The first of equal values wins, with the whole gradient."""
+    items = values[0] if len(values) == 1 and isinstance(values[0], list | tuple) else values
+    if options or len(items) < 2 or not any(isinstance(item, Tracer) for item in items):
+        return builtin(*values, **options)
+
+    def better(best: Any, item: Any) -> Any:
+        wins = truth(beats(item, best))
+        if isinstance(wins, bool):
+            return item if wins else best
+        return stage_choice(Site(users_line() or ""), wins, lambda: item, lambda: best)
+
+    return functools.reduce(better, items)
+
+
+def _isinstance(value: Any, kinds: Any) -> bool:
+    answer = isinstance(value, kinds)
+    if isinstance(value, Tracer):
+        origins = stand_ins.origins_of(value).intersection(PYTHON_NUMBERS)
+        if any(issubclass(origin, kinds) != answer for origin in origins):
+            raise stand_ins.became_traced("isinstance()", "Test it before the traced condition.")
+    return answer
+
+
+def formatted(value: Any) -> Any:
+    """A value that is about to become text, which may go on to be a key."""
+    if stand_ins.is_python_number(value):
+        raise stand_ins.became_traced("Formatting", "Pass it to print, or use it as an array.")
+    return value
+
+
+def _checking(check: Callable[[Any], Any], builtin: Callable) -> Callable:
+    def checked(*values: Any, **options: Any) -> Any:
+        for value in (*values, *options.values()):
+            check(value)
+        return builtin(*values, **options)
+
+    return checked
+
+
+_REPLACEMENTS: dict[int, Callable] = {
+    id(range): any_range,
+    id(print): _print,
+    id(bool): lambda value=False, /: python_bool(value),
+    id(isinstance): _isinstance,
+    id(min): functools.partial(_extreme, min, operator.lt),
+    id(max): functools.partial(_extreme, max, operator.gt),
+    **{id(f): _checking(formatted, f) for f in (str, repr, format)},
+    **{id(f): _checking(aliases.iterated, f) for f in (list, tuple, iter, enumerate, zip)},
+}
+
+
+def replacement_for(function: Any) -> Any:
+    if isinstance(function, BuiltinMethodType):
+        owner = function.__self__
+        if type(owner) is dict and function.__name__ in ("keys", "values", "items"):
+            aliases.iterated(owner)
+        elif type(owner) is str and function.__name__ == "format":
+            return _checking(formatted, function)
+    return _REPLACEMENTS.get(id(function), function)

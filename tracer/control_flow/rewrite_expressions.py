@@ -1,0 +1,175 @@
+"""Rewrite expressions into calls of `runtime`.
+
+A runtime function that picks a piece of the user's code returns it, and the rewritten code calls
+it. So while conditions are concrete, none of our frames lies between the user's.
+"""
+
+import ast
+import dataclasses
+from typing import Any
+
+from anfgrad.tracer.control_flow import syntax
+from anfgrad.tracer.control_flow.session import Site
+from anfgrad.tracer.control_flow.syntax import call, load, placed, thunk
+
+RUNTIME = "<anfgrad runtime>"
+
+
+@dataclasses.dataclass(frozen=True)
+class Scope:
+    class_name: str | None = None
+    self_name: str | None = None  # What a bare super() refers to.
+    movable: bool = True  # Its code may move into nested functions.
+    checked: frozenset[str] = frozenset()  # Names that a traced condition may leave unusable.
+    variables: frozenset[str] = frozenset()
+    global_names: frozenset[str] = frozenset()
+    nonlocal_names: frozenset[str] = frozenset()
+    outlive_return: frozenset[str] = frozenset()
+
+
+class ExpressionRewriter(ast.NodeTransformer):
+    def __init__(self, file: str, scope: Scope) -> None:
+        self.file, self.scope = file, scope
+        self.sites: dict[str, Site] = {}  # By the string constant that holds each one's place.
+
+    def runtime(self, name: str, *arguments: ast.expr) -> ast.Call:
+        return call(ast.Attribute(ast.Constant(RUNTIME), name, ast.Load()), *arguments)
+
+    def site(self, at: ast.stmt | ast.expr, assigned: frozenset[str] = frozenset()) -> ast.expr:
+        def stored(names: frozenset[str]) -> tuple[str, ...]:
+            return tuple(sorted(syntax.mangled(name, self.scope.class_name) for name in names))
+
+        key = f"<anfgrad site {len(self.sites)}>"
+        outliving = assigned & self.scope.outlive_return
+        self.sites[key] = Site(f"{self.file}:{at.lineno}", stored(assigned), stored(outliving))
+        return ast.Constant(key)
+
+    def condition(self, node: ast.expr) -> ast.expr:
+        """Rewrite an expression of which only the truth matters. It gives a bool, maybe traced."""
+        if isinstance(node, ast.BoolOp) and self._can_defer(node.values[1:]):
+            return self._short_circuit(node, node.op, [self.condition(v) for v in node.values])
+        return placed(self.runtime("truth", self.visit(node)), node)
+
+    def _can_defer(self, nodes: list[ast.expr]) -> bool:
+        return self.scope.movable and syntax.can_defer(nodes)
+
+    def _short_circuit(self, at: ast.expr, op: ast.boolop, operands: list[ast.expr]) -> ast.expr:
+        name = "both" if isinstance(op, ast.And) else "either"
+        result = operands[-1]
+        for operand in reversed(operands[:-1]):
+            result = call(self.runtime(name, self.site(at), operand, thunk(result)))
+        return placed(result, at)
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
+        if not self._can_defer(node.values[1:]):
+            return self.generic_visit(node)
+        return self._short_circuit(node, node.op, [self.visit(value) for value in node.values])
+
+    def visit_IfExp(self, node: ast.IfExp) -> ast.AST:
+        if not self._can_defer([node.body, node.orelse]):
+            return self.generic_visit(node)
+        sides = thunk(self.visit(node.body)), thunk(self.visit(node.orelse))
+        chosen = self.runtime("choose", self.site(node), self.condition(node.test), *sides)
+        return placed(call(chosen), node)
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
+        if isinstance(node.op, ast.Not):
+            return placed(self.runtime("negation", self.condition(node.operand)), node)
+        node.operand = self._through("number", node.operand)
+        return node
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
+        if isinstance(node.op, ast.Add | ast.Sub):
+            node.left, node.right = self._through("number", node.left), self.visit(node.right)
+            return node
+        self.generic_visit(node)
+        if isinstance(node.op, ast.Pow) and not isinstance(node.right, ast.Constant):
+            return placed(self.runtime("power", self.site(node), node.left, node.right), node)
+        return node
+
+    def _through(self, hook: str, node: ast.expr) -> ast.expr:
+        if isinstance(node, ast.Constant):
+            return node
+        if isinstance(node, ast.Starred):
+            node.value = self._through(hook, node.value)
+            return node
+        return placed(self.runtime(hook, self.visit(node)), node)
+
+    def visit_Compare(self, node: ast.Compare) -> ast.AST:
+        deferred = self._can_defer(node.comparators[1:])
+        if len(node.ops) == 1 and isinstance(node.ops[0], ast.Is | ast.IsNot):
+            return self._identity_test(node)
+        self.generic_visit(node)
+        if len(node.ops) == 1 or not deferred:
+            return node
+        # a < b < c is (lambda left, right: left < right and right < c)(a, b), and so on.
+        left, right = "<left>", "<right>"
+        result: ast.expr = ast.Compare(load(right), node.ops[-1:], node.comparators[-1:])
+        for index in reversed(range(len(node.ops) - 1)):
+            link = ast.Compare(load(left), [node.ops[index]], [load(right)])
+            rest = self._short_circuit(node, ast.And(), [link, result])
+            first = load(right) if index else node.left
+            result = call(
+                ast.Lambda(syntax.parameters(left, right), rest), first, node.comparators[index]
+            )
+        return placed(result, node)
+
+    def _identity_test(self, node: ast.Compare) -> ast.AST:
+        text = ast.Constant(ast.unparse(node))
+        self.generic_visit(node)
+        result: ast.expr = self.runtime("identical", text, node.left, node.comparators[0])
+        if isinstance(node.ops[0], ast.IsNot):
+            result = ast.UnaryOp(ast.Not(), result)
+        return placed(result, node)
+
+    def visit_Name(self, node: ast.Name) -> ast.AST:
+        if isinstance(node.ctx, ast.Load) and node.id in self.scope.checked:
+            return placed(self.runtime("read", node), node)
+        return node
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        match node:
+            case ast.Call(func=ast.Name("super"), args=[]) if self.scope.self_name:
+                node.args = [placed(load(n), node) for n in ("__class__", self.scope.self_name)]
+                return node
+            case ast.Call(func=ast.Name("type"), args=[ast.Name() as name]):
+                checked = self.runtime("inspected", ast.Constant("type()"), self.visit(name))
+                node.args = [placed(checked, name)]
+            case ast.Call(func=ast.Name("print") | ast.Attribute(ast.Name(), "print")):
+                node.args = [self.printed(argument, node.func) for argument in node.args]
+            case _:
+                node.args = [self._through("reach", argument) for argument in node.args]
+        for keyword in node.keywords:
+            keyword.value = self._through("reach", keyword.value)
+        if isinstance(node.func, ast.Attribute) and node.func.end_lineno != node.lineno:
+            # Python reports each call of a chain that spans lines at the method's own line.
+            node.lineno, node.col_offset = node.func.end_lineno or node.lineno, 0
+        node.func = self._through("callee", node.func)
+        return node
+
+    def printed(self, node: ast.expr, printer: ast.expr | None = None) -> ast.expr:
+        """Rewrite text that is shown at run time, so that an f-string can wait for its values."""
+        if not isinstance(node, ast.JoinedStr):
+            return self._through("reach", node)
+        pieces: list[ast.expr] = []
+        for piece in node.values:
+            if isinstance(piece, ast.FormattedValue):
+                spec = self.visit(piece.format_spec) if piece.format_spec else ast.Constant("")
+                conversion = ast.Constant(chr(piece.conversion) if piece.conversion > 0 else None)
+                piece = self.runtime("field", self.visit(piece.value), conversion, spec)
+            pieces.append(piece)
+        text = self.runtime("text", *pieces)
+        return placed(self.runtime("text_for", printer, text) if printer else text, node)
+
+    def visit_FormattedValue(self, node: ast.FormattedValue) -> ast.AST:
+        node.value = self._through("formatted", node.value)
+        node.format_spec = node.format_spec and self.visit(node.format_spec)
+        return node
+
+    def visit_comprehension(self, node: ast.comprehension) -> ast.AST:
+        node.target, node.iter = self.visit(node.target), self._through("iterated", node.iter)
+        node.ifs = [self.visit(test) for test in node.ifs]
+        return node
+
+    def visit_arg(self, node: ast.arg) -> Any:
+        return node  # Annotations stay as they are written.

@@ -1,0 +1,200 @@
+"""Everything that converted code calls. The rewrite names these functions, and no others."""
+
+import builtins
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from anfgrad.tracer.control_flow import aliases, jumps, stand_ins
+from anfgrad.tracer.control_flow.aliases import iterated
+from anfgrad.tracer.control_flow.branches import Block, stage_branch, stage_choice
+from anfgrad.tracer.control_flow.checks import check_at_run_time, field, text, text_now
+from anfgrad.tracer.control_flow.conditions import negation, truth
+from anfgrad.tracer.control_flow.forms import MaybeBound, Unusable
+from anfgrad.tracer.control_flow.jumps import Jump, returning
+from anfgrad.tracer.control_flow.libraries import library_of, users_line
+from anfgrad.tracer.control_flow.loops import endless_loop, for_loop, proceed, while_loop
+from anfgrad.tracer.control_flow.replaced_builtins import formatted, replacement_for
+from anfgrad.tracer.control_flow.session import (
+    Site,
+    active,
+    opened,
+    refusal,
+    under_traced_condition,
+)
+from anfgrad.tracer.control_flow.stand_ins import Tracer, number
+
+__all__ = [
+    "endless_loop",
+    "field",
+    "for_loop",
+    "formatted",
+    "iterated",
+    "negation",
+    "number",
+    "proceed",
+    "returning",
+    "text",
+    "text_now",
+    "truth",
+    "while_loop",
+]
+
+Thunk = Callable[[], Any]
+
+
+def reach(value: Any) -> Any:
+    if active.session:
+        active.session.reach.add(value)
+    return value
+
+
+def callee(function: Any) -> Any:
+    return replacement_for(reach(function))
+
+
+def read(value: Any) -> Any:
+    kind = type(value)
+    if kind is Unusable:
+        raise refusal(value.cause, value.next_step, users_line())
+    if kind is MaybeBound:
+        message = f"{value.cause} Give it a value before that line."
+        check_at_run_time(Site(users_line() or ""), value.is_bound, lambda: message)
+        return value.value
+    return value
+
+
+def updated(name: str, value: Any, adds: bool) -> Any:
+    """The variable on the left of `+=` or its like."""
+    value = read(value)
+    if isinstance(value, Tracer) and np.ndarray in stand_ins.origins_of(value):
+        raise refusal(
+            f"`{name}` is a NumPy array, which this line changes in place, and a traced condition"
+            " has made it traced.",
+            f"Write `{name} = {name} + ...`, or start from a jax.numpy array.",
+            users_line(),
+        )
+    return number(value) if adds else value
+
+
+def _nothing() -> None:
+    return None
+
+
+def branch(site: Site, condition: Any, then: Block, otherwise: Block = _nothing) -> Block:
+    if isinstance(condition, bool):
+        return then if condition else otherwise
+    return functools.partial(stage_branch, site, condition, then, otherwise)
+
+
+def choose(site: Site, condition: Any, then: Thunk, otherwise: Thunk) -> Thunk:
+    if isinstance(condition, bool):
+        return then if condition else otherwise
+    return functools.partial(stage_choice, site, condition, then, otherwise)
+
+
+def both(site: Site, left: Any, right: Thunk) -> Thunk:
+    return choose(site, truth(left), right, lambda: left)
+
+
+def either(site: Site, left: Any, right: Thunk) -> Thunk:
+    return choose(site, truth(left), lambda: left, right)
+
+
+def breaking() -> Jump:
+    return jumps.BROKE
+
+
+def continuing() -> Jump:
+    return jumps.CONTINUED
+
+
+def result(jump: Jump) -> Any:
+    """What the function returns, now that it has reached its end."""
+    if jumps.may_run_on(jump) and jump.value is not None:
+        raise refusal(
+            "The function returns a value on some paths through a traced condition, and None, by"
+            " reaching its end, on others.",
+            "End it with a return of the same shape and structure.",
+            users_line(),
+        )
+    return jump.value
+
+
+def whole(jump: Jump) -> Jump:
+    if jumps.may_run_on(jump):
+        raise refusal(
+            "A return, break or continue on a traced condition cannot leave a `finally`, or a `try`"
+            " that has an `else`.",
+            "Set a variable here, and jump after the try statement.",
+            users_line(),
+        )
+    return jump
+
+
+def holds(site: Site, condition: Any, message: Thunk) -> bool:
+    """Whether an assert passes for now. One that depends on traced values is left to run time."""
+    if condition is True or (condition is False and not under_traced_condition()):
+        return condition
+    check_at_run_time(site, condition, message)
+    return True
+
+
+def identical(test: str, left: Any, right: Any) -> bool:
+    if left is not right and (_may_be(left, right) or _may_be(right, left)):
+        raise stand_ins.became_traced(f"`{test}`", "Test its truth, or compare it with ==.")
+    return left is right
+
+
+def _may_be(chosen: Any, other: Any) -> bool:
+    """Whether, on some path, Python would have had the very object `other` here."""
+    if stand_ins.is_chosen(chosen):
+        return isinstance(other, Tracer | jax.Array) or type(other) in stand_ins.origins_of(chosen)
+    return type(chosen) is type(other) and aliases.is_copy(chosen)
+
+
+def inspected(what: str, subject: Any) -> Any:
+    """The argument of type(), or the subject of a `match` with patterns like `True` or `int()`."""
+    parts = subject if isinstance(subject, tuple | list) else [subject]
+    if any(isinstance(part, Tracer) and stand_ins.origins_of(part) for part in parts):
+        raise stand_ins.became_traced(what, "Test its value, with if.")
+    return subject
+
+
+def power(site: Site, base: Any, exponent: Any) -> Any:
+    """Python's 2 ** -1 is a float, which a traced int cannot turn into."""
+    if _is_traced_int(exponent) and (type(base) is int or _is_traced_int(base)):
+        message = "A traced int is a negative power here. Make the base a float, as in 2.0."
+        check_at_run_time(site, exponent >= 0, lambda: message)
+    return base**exponent
+
+
+def _is_traced_int(value: Any) -> bool:
+    return stand_ins.is_python_number(value) and jnp.issubdtype(value.dtype, jnp.integer)
+
+
+def text_for(printer: Any, message: Any) -> Any:
+    """An f-string for something named `print`, which can wait only if that is Python's or ours."""
+    waits = printer is builtins.print or library_of(getattr(printer, "__module__", "")) == "anfgrad"
+    return message if waits else text_now(message)
+
+
+def nothing_swallowed() -> None:
+    if active.session:
+        active.session.check_nothing_swallowed()
+
+
+@contextlib.contextmanager
+def unstaged() -> Iterator[None]:
+    """For a `try` that catches JAX's error for a traced condition, and so expects it."""
+    with opened() as session:
+        session.unstaged_depth += 1
+        try:
+            yield
+        finally:
+            session.unstaged_depth -= 1

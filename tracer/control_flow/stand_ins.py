@@ -1,0 +1,63 @@
+"""Tracers that stand where Python would have had a bool, a number or a NumPy array.
+
+They come out of traced conditions. Most code cannot tell the difference; what can is mended or
+refused here.
+"""
+
+import weakref
+from typing import Any
+
+import jax
+import numpy as np
+
+from anfgrad.ir.errors import CompileError
+from anfgrad.tracer.control_flow.libraries import users_line
+from anfgrad.tracer.control_flow.session import active, refusal
+
+Tracer = jax.core.Tracer
+PYTHON_NUMBERS = (bool, int, float, complex)
+
+_origins: dict[int, frozenset[type]] = {}
+
+
+def mark(value: Any, origins: frozenset[type]) -> Any:
+    """Record that a traced condition chose `value`, among values of these Python types."""
+    if isinstance(value, Tracer):
+        if id(value) not in _origins:
+            weakref.finalize(value, _origins.pop, id(value))
+        _origins[id(value)] = origins
+    return value
+
+
+def is_chosen(value: object) -> bool:
+    return id(value) in _origins
+
+
+def origins_of(value: object) -> frozenset[type]:
+    """The types, other than JAX's arrays, that the value has on some path."""
+    if isinstance(value, Tracer):
+        return _origins.get(id(value), frozenset())
+    return frozenset([type(value)] if isinstance(value, (*PYTHON_NUMBERS, np.ndarray)) else [])
+
+
+def is_python_number(value: object) -> bool:
+    """Whether this tracer stands for a Python number, or may have been computed from one."""
+    if not isinstance(value, Tracer):
+        return False
+    if not origins_of(value).isdisjoint(PYTHON_NUMBERS):
+        return True
+    aval = jax.typeof(value)
+    return bool(active.session and active.session.has_staged and aval.weak_type and not aval.shape)
+
+
+def number(value: Any) -> Any:
+    """An operand of + or -. Python's True + True is 2, where JAX's is True."""
+    return value * 1 if bool in _origins.get(id(value), ()) and value.dtype == bool else value
+
+
+def became_traced(what: str, next_step: str) -> CompileError:
+    return refusal(
+        f"{what} needs a Python value, and a traced condition has made this one traced.",
+        next_step,
+        users_line(),
+    )

@@ -1,1 +1,23 @@
 """A training-step compiler for jax.numpy, Flax, Equinox and optax code."""
+
+from anfgrad.compiled import compile
+from anfgrad.gradients import grad, value_and_grad, vjp
+from anfgrad.ir.errors import CompileError
+from anfgrad.marks import cell, no_recompute, recompute
+from anfgrad.sinking import sink
+from anfgrad.tracer.parameter import Parameter
+from anfgrad.tracer.printing import print
+
+__all__ = [
+    "CompileError",
+    "Parameter",
+    "cell",
+    "compile",
+    "grad",
+    "no_recompute",
+    "print",
+    "recompute",
+    "sink",
+    "value_and_grad",
+    "vjp",
+]

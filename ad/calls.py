@@ -1,0 +1,43 @@
+"""The K graph of a call: a call of the callee's forward graph, and one of its backward graph."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from anfgrad.ad.cut import can_rebuild
+from anfgrad.ad.kgraph import Flags, Flows, KGraph
+from anfgrad.ir import ops
+from anfgrad.ir.builder import Builder
+from anfgrad.ir.graph import Atom, Graph, Node, single_node
+
+if TYPE_CHECKING:
+    from anfgrad.ad.differentiator import Differentiator
+
+
+def call_k(d: Differentiator, op: ops.Call, active: Flags, seeds: Flows, mark: ops.Mark) -> KGraph:
+    joint = d.joint(op.graph, active, seeds, mark, masks=True)
+    if mark == ops.Recompute(outputs=True):
+        k = d.cut(joint, mark, replay=True)
+        assert k.forward is not None
+        return dataclasses.replace(k, forward=_call(k.forward, ops.Recompute()))
+    k = d.cut(joint, mark, fence=not isinstance(mark, ops.Keep))
+    assert k.forward is not None
+    # The forward call keeps a user's mark, for an enclosing region or a higher derivative to read.
+    forward = _call(k.forward, ops.Cell() if isinstance(mark, ops.Cell) else mark)
+    backward = _call(k.backward, None if isinstance(mark, ops.Keep) else ops.Cell())
+    return dataclasses.replace(k, forward=forward, backward=backward)
+
+
+def _call(graph: Graph, mark: ops.Mark | None) -> Graph:
+    return single_node(ops.Call(graph, mark), graph.param_types, graph.output_types, None)
+
+
+def open_up(builder: Builder, node: Node) -> Sequence[Atom] | None:
+    """Within a recomputed region, inline a call that holds kept values, so that the cut sees them."""
+    op = node.op
+    assert isinstance(op, ops.Call)
+    if isinstance(op.mark, ops.Keep) or can_rebuild(op) or ops.Fence in op.features:
+        return None
+    return builder.inline(op.graph, node.inputs)

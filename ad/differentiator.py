@@ -1,0 +1,73 @@
+"""Finds the K graph of any node, once for each structure, activity and set of seeds."""
+
+from collections.abc import Collection, Hashable
+from typing import Protocol
+
+from anfgrad.ad import branches, calls, scan, while_loop
+from anfgrad.ad.activity import Activity, is_barrier
+from anfgrad.ad.cut import can_rebuild, cut
+from anfgrad.ad.kgraph import Flags, Flows, Joint, KGraph, unmasked
+from anfgrad.ad.leaves import barrier_k, keeps_zeros, leaf_k
+from anfgrad.ad.sweep import sweep
+from anfgrad.ir import ops
+from anfgrad.ir.builder import Builder, Rewrites
+from anfgrad.ir.graph import Graph, Node, types_of
+
+
+class Chooser(Protocol):
+    def __call__(self, joint: Joint, mark: ops.Mark, loop: ops.Scan | None) -> Collection[int]:
+        """The positions of the forward nodes to rebuild. `loop` is given for a loop's body."""
+
+
+class Differentiator:
+    def __init__(self, choose: Chooser, rewrites: Rewrites) -> None:
+        self.activity = Activity()
+        self._choose = choose
+        self._rewrites = rewrites
+        self._ks: dict[Hashable, KGraph] = {}
+        self._joints: dict[Hashable, Joint] = {}
+
+    def joint(
+        self, graph: Graph, active: Flags, seeds: Flows, mark: ops.Mark, *, masks: bool = False
+    ) -> Joint:
+        recomputed = isinstance(mark, ops.Recompute)
+        key = (graph, active, seeds, recomputed, masks)
+        if key not in self._joints:
+
+            def k_of(node: Node, active: Flags, seeds: Flows) -> KGraph:
+                # What cannot be rebuilt whole, for the sake of a part of it, rebuilds its other parts.
+                return self.k(node, active, seeds, recomputed and not can_rebuild(node.op))
+
+            builder = Builder({**self._rewrites, ops.Call: [calls.open_up] if recomputed else []})
+            values = self.activity.values(graph, active)
+            self._joints[key] = sweep(builder, graph, values, seeds, k_of, keep_masks=masks)
+        return self._joints[key]
+
+    def cut(
+        self, joint: Joint, mark: ops.Mark, loop: ops.Scan | None = None, **how: bool
+    ) -> KGraph:
+        return cut(joint, self._choose(joint, mark, loop), **how)
+
+    def k(self, node: Node, active: Flags, seeds: Flows, recomputed: bool = False) -> KGraph:
+        key = (node.op, types_of(node.inputs), active, seeds, recomputed, keeps_zeros(node))
+        if key not in self._ks:
+            self._ks[key] = self._build(node, active, seeds, recomputed)
+        return self._ks[key]
+
+    def _build(self, node: Node, active: Flags, seeds: Flows, recomputed: bool) -> KGraph:
+        mark = ops.Recompute() if recomputed else ops.Cell()
+        match op := node.op:
+            case ops.Call():
+                own = op.mark is not None and not (recomputed and isinstance(op.mark, ops.Cell))
+                return calls.call_k(self, op, active, seeds, op.mark if own and op.mark else mark)
+            case ops.Cond():
+                return branches.cond_k(self, node, op, active, unmasked(seeds), mark)
+            case ops.Scan():
+                return scan.scan_k(self, node, op, active, unmasked(seeds), mark)
+            case ops.While():
+                return while_loop.while_k(self, node, op, active, unmasked(seeds))
+            case ops.Custom():
+                if (active, seeds) not in op.derived:
+                    op.derived[active, seeds] = leaf_k(node, active, seeds)
+                return op.derived[active, seeds]  # type: ignore[no-any-return]
+        return (barrier_k if is_barrier(op) else leaf_k)(node, active, seeds)

@@ -1,0 +1,131 @@
+"""K graphs: a function's forward graph, which also returns residuals, and its backward graph."""
+
+import dataclasses
+import enum
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from anfgrad.ir import ops
+from anfgrad.ir.builder import Builder
+from anfgrad.ir.graph import Atom, Graph, Node, Var
+from anfgrad.ir.source import Source
+from anfgrad.ir.types import Type, strong
+
+
+class Flow(enum.IntEnum):
+    """What the reverse sweep has for a value. As a number, it is how many arrays that takes."""
+
+    ZERO = 0
+    FULL = 1
+    # A cotangent, and a mask that is false where only an unselected side of a `where` read the value.
+    MASKED = 2
+
+
+Flows = tuple[Flow, ...]
+Flags = tuple[bool, ...]
+
+
+@dataclass(frozen=True)
+class KGraph:
+    # `inputs -> (*outputs, *kept)`. None stands for the node itself, with nothing more kept.
+    forward: Graph | None
+    # `(*residuals, *cotangents for seeds) -> cotangents for reached`
+    backward: Graph
+    residuals: tuple[int, ...]  # Positions in `(*inputs, *outputs, *kept)`.
+    seeds: Flows  # One for each output.
+    reached: Flows  # One for each input.
+    # `residuals -> outputs`, if the backward pass is to rebuild the outputs too.
+    replay: Graph | None = None
+
+
+@dataclass(frozen=True)
+class Joint:
+    """Both passes over one set of variables, before anyone has chosen what to keep."""
+
+    params: tuple[Var, ...]
+    forward: tuple[Node, ...]
+    outputs: tuple[Atom, ...]
+    cotangents: tuple[Var, ...]
+    backward: tuple[Node, ...]
+    gradients: tuple[Atom, ...]
+    seeds: Flows
+    reached: Flows
+    name: str
+
+
+def assemble(
+    forward: Graph, backward: Graph, seeds: Flows, reached: Flows, replay: Graph | None = None
+) -> KGraph:
+    """The K graph of a `forward` that returns every residual of `backward` after its outputs.
+
+    A residual that is unread, constant, an input, an output or a repeat is not returned again.
+    """
+    outputs = list(forward.outputs[: len(seeds)])
+    position = {atom: i for i, atom in reversed(list(enumerate((*forward.params, *outputs))))}
+    residuals = forward.outputs[len(seeds) :]
+    readers = [backward] if replay is None else [backward, replay]
+    params: dict[Atom, Var] = {}
+    for i, atom in enumerate(residuals):
+        if isinstance(atom, Var) and any(graph.params[i] in graph.reads for graph in readers):
+            params.setdefault(atom, backward.params[i])
+            if atom not in position:
+                position[atom] = len(forward.params) + len(outputs)
+                outputs.append(atom)
+
+    def over_params(graph: Graph) -> Graph:
+        builder = Builder(share=False)
+        builder.replace(graph.params[: len(residuals)], [params.get(r, r) for r in residuals])
+        for node in graph.nodes:
+            builder.copy(node)
+        new_params = (*params.values(), *graph.params[len(residuals) :])
+        return builder.finish(new_params, builder.read(graph.outputs), graph.name)
+
+    positions = tuple(position[atom] for atom in params)
+    replay = replay and over_params(replay)
+    return KGraph(
+        forward.with_outputs(outputs), over_params(backward), positions, seeds, reached, replay
+    )
+
+
+def renamed(graph: Graph, name: str) -> Graph:
+    return dataclasses.replace(graph, name=name)
+
+
+def unmasked(flows: Iterable[object]) -> Flows:
+    return tuple(Flow.FULL if flow else Flow.ZERO for flow in flows)
+
+
+def cotangent_type(type: Type) -> Type:
+    return strong(type).to_ct_aval()
+
+
+def cotangent_types(types: Sequence[Type], flows: Flows) -> list[Type]:
+    """The types of the arrays that these flows carry."""
+    return [
+        carried
+        for type, flow in zip(types, flows, strict=True)
+        if flow
+        for carried in (cotangent_type(type), strong(type).update(dtype=bool))[:flow]
+    ]
+
+
+def zero(builder: Builder, type: Type, source: Source) -> Atom:
+    return builder.emit(ops.Zeros(type), (), [type], source)[0]
+
+
+def filled(
+    builder: Builder,
+    gradients: Iterable[Atom],
+    reached: Flows,
+    wanted: Iterable[object],
+    types: Sequence[Type],
+    source: Source,
+) -> list[Atom]:
+    """One gradient for each wanted input, given the unmasked ones of the reached inputs."""
+    rest = iter(gradients)
+    found: list[Atom | None] = [next(rest) if flow else None for flow in reached]
+    return [
+        gradient or zero(builder, cotangent_type(type), source)
+        for gradient, want, type in zip(found, wanted, types, strict=True)
+        if want
+    ]

@@ -1,0 +1,168 @@
+"""K graphs for single primitives: from our own rules, or derived from JAX's for the rest."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from anfgrad.ad.kgraph import Flags, Flow, Flows, KGraph, assemble, cotangent_types, unmasked
+from anfgrad.ad.rules import RULES, Rule
+from anfgrad.ir import ops
+from anfgrad.ir.errors import CompileError
+from anfgrad.ir.evaluator import bind, zeros
+from anfgrad.ir.families import VIEWS, is_elementwise
+from anfgrad.ir.graph import Const, Node, selected, single_node, types_of
+from anfgrad.ir.importer import trace
+from anfgrad.ir.source import where
+from anfgrad.ir.types import TOKEN, is_distributed, is_ref, strong
+
+_LINEAR = frozenset({"add", "add_any", "sub", "neg", "convert_element_type", "copy", "select_n"})
+
+
+def keeps_zeros(node: Node) -> bool:
+    """Whether a zero cotangent stays zero through `node`, whatever NaNs its operands hold."""
+    name = node.op.name
+    if name not in ("mul", "div"):
+        return name in _LINEAR
+    factors = node.inputs if name == "mul" else node.inputs[1:]
+    known = [atom.scalar for atom in factors if isinstance(atom, Const) and atom.scalar is not None]
+    return any(np.isfinite(factor) and factor != 0 for factor in known)
+
+
+def leaf_k(node: Node, active: Flags, seeds: Flows) -> KGraph:
+    op, types = node.op, types_of(node.inputs)
+    if any(is_ref(type) for type in (*selected(types, active), *types_of(node.outputs))):
+        raise CompileError(
+            "a gradient would have to flow through a JAX ref.",
+            "Hold the value in an ag.Parameter, or write it under jax.lax.stop_gradient.",
+            where(node.source),
+        )
+    rule = RULES.get(op.primitive) if isinstance(op, ops.Prim) else None
+    if rule and isinstance(op, ops.Prim):
+        on_mesh = any(map(is_distributed, (*types, *types_of(node.outputs))))
+        if not on_mesh and rule.covers(*types, **op.params):
+            with op.context.manager:
+                return _own(node, op, rule, active, seeds)
+    same_shapes = all(type.shape == node.outputs[0].type.shape for type in selected(types, active))
+    return _derived(
+        node, active, seeds if is_elementwise(node) and same_shapes else unmasked(seeds)
+    )
+
+
+def _own(node: Node, op: ops.Prim, rule: Rule, active: Flags, seeds: Flows) -> KGraph:
+    moves_mask = op.name in VIEWS | {"concatenate"} and not op.primitive.multiple_results
+    seeds = seeds if rule.elementwise or moves_mask else unmasked(seeds)
+    value_types = [strong(type) for type in types_of((*node.inputs, *node.outputs))]
+    count = len(node.inputs)
+    reached = [Flow.ZERO] * count
+
+    def backward(*args: Any) -> list[Any]:
+        inputs, outs, given = args[:count], args[count : len(value_types)], args[len(value_types) :]
+        ct, mask, out = given[0], given[1] if Flow.MASKED in seeds else None, outs[0]
+        if op.primitive.multiple_results:
+            rest = iter(given)
+            ct = [next(rest) if s else zeros(o.aval) for s, o in zip(seeds, outs, strict=True)]
+            out = list(outs)
+        results = []
+        for i in selected(range(count), active):
+            if (pullback := rule.pullback_for(i)) is None:
+                continue
+            gradient, new_mask = pullback(ct, out, *inputs, **op.params), mask
+            if rule.elementwise:
+                if mask is not None and not keeps_zeros(node):
+                    gradient = _masked(gradient, mask)
+                if op.name == "select_n":
+                    chosen = jnp.broadcast_to(_is_case(inputs[0], i - 1), out.shape)
+                    new_mask = chosen if mask is None else chosen & mask
+                gradient = _unbroadcast(lax.reduce_sum, gradient, inputs[i].shape)
+                if new_mask is not None:
+                    new_mask = _unbroadcast(lax.reduce_or, new_mask, inputs[i].shape)
+            elif mask is not None:
+                new_mask = pullback(mask.astype(ct.dtype), out, *inputs, **op.params) != 0
+            reached[i] = Flow.FULL if new_mask is None else Flow.MASKED
+            results += [gradient, new_mask][: reached[i]]
+        return results
+
+    graph = trace(backward, [*value_types, *cotangent_types(value_types[count:], seeds)], op.name)
+    residuals = [i for i in range(len(value_types)) if graph.params[i] in graph.reads]
+    params = (*(graph.params[i] for i in residuals), *graph.params[len(value_types) :])
+    return KGraph(None, graph.with_params(params), tuple(residuals), seeds, tuple(reached))
+
+
+def _is_case(which: Any, case: int) -> Any:
+    return (which if case else ~which) if which.dtype == bool else which == case
+
+
+def _masked(gradient: Any, mask: Any) -> Any:
+    return lax.select(mask, gradient, lax.full_like(gradient, 0))
+
+
+def _unbroadcast(reduce: Any, value: Any, shape: Sequence[int]) -> Any:
+    """Binary primitives broadcast scalars and axes of size one."""
+    if value.shape == shape:
+        return value
+    axes = [i for i, n in enumerate(value.shape) if not shape or n != shape[i]]
+    return lax.reshape(reduce(value, axes), shape)
+
+
+def _derived(node: Node, active: Flags, seeds: Flows) -> KGraph:
+    """Trace `jax.vjp` of this one equation. Its pullback is a pytree of residuals."""
+    op = node.op.original if isinstance(node.op, ops.Custom) else node.op
+    assert isinstance(op, ops.Prim)
+    output_types = types_of(node.outputs)
+    is_masked = Flow.MASKED in seeds
+    structure = None
+
+    def equation(inputs: Sequence[Any], *varied: Any) -> tuple[list[Any], list[Any]]:
+        rest = iter(varied)
+        outputs = bind(op, [next(rest) if a else x for a, x in zip(active, inputs, strict=True)])
+        return selected(outputs, seeds[: len(outputs)]), outputs
+
+    def forward(*inputs: Any) -> list[Any]:
+        nonlocal structure
+        varied = selected(inputs, active)
+        _, pullback, outputs = jax.vjp(functools.partial(equation, inputs), *varied, has_aux=True)
+        residuals, structure = jax.tree.flatten(pullback)
+        return [*outputs, *[None] * output_types.count(TOKEN), *residuals]
+
+    def backward(*args: Any) -> list[Any]:
+        residuals, given = args[: -sum(seeds)], args[-sum(seeds) :]
+        gradients = jax.tree.unflatten(structure, residuals)(list(given[: -is_masked or None]))
+        if is_masked:
+            return [x for gradient in gradients for x in (_masked(gradient, given[1]), given[1])]
+        return list(gradients)
+
+    try:
+        with op.context.manager:
+            first = trace(forward, types_of(node.inputs), f"{op.name}_forward")
+            types = [*first.output_types[len(seeds) :], *cotangent_types(output_types, seeds)]
+            second = trace(backward, types, f"{op.name}_backward")
+    except CompileError:
+        raise
+    except jax.errors.UnexpectedTracerError as error:
+        raise CompileError(
+            "a custom derivative rule closes over a value that is computed in the function being "
+            "differentiated.",
+            "Pass that value to the custom function as an argument.",
+            where(node.source),
+        ) from error
+    except Exception as error:
+        raise CompileError(
+            f"cannot differentiate `{op.name}`: {str(error).strip() or type(error).__name__}",
+            "Give it a rule with jax.custom_vjp, or put its operands under jax.lax.stop_gradient.",
+            where(node.source),
+        ) from error
+    flow = Flow.MASKED if is_masked else Flow.FULL
+    return assemble(first, second, seeds, tuple(flow if a else Flow.ZERO for a in active))
+
+
+def barrier_k(node: Node, active: Flags, seeds: Flows) -> KGraph:
+    """Cotangents that meet at a barrier going forward meet at one going back."""
+    seeds = unmasked(seeds)
+    types = cotangent_types(types_of(node.outputs), seeds)
+    backward = single_node(ops.Fence(), types, types, None)
+    return KGraph(None, backward, (), seeds, seeds)

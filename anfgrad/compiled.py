@@ -1,0 +1,131 @@
+"""`compile`, and the function that it returns."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Any, overload
+
+from anfgrad.backend_xla.kernels import KernelCache
+from anfgrad.ir.errors import CompileError
+from anfgrad.ir.source import here
+from anfgrad.options import Options
+from anfgrad.report import Report
+from anfgrad.specialisation import Specialisation
+from anfgrad.tracer.context import is_tracing
+from anfgrad.tracer.parameter import Parameter
+from anfgrad.tracer.signature import Arguments, ArgumentSet
+
+CACHED_SIGNATURES = 128
+
+
+@overload
+def compile(fn: Callable[..., Any], **options: Any) -> CompiledFunction: ...
+@overload
+def compile(**options: Any) -> Callable[[Callable[..., Any]], CompiledFunction]: ...
+def compile(fn: Callable[..., Any] | None = None, **options: Any) -> Any:
+    """Compile `fn` once for each signature that it is called with, in place of `jax.jit`.
+
+    Options:
+        memory_budget: The step's peak bytes on each device: a number, a string such as "1.5GiB",
+            or "min".
+        static_argnums, static_argnames, donate_argnums, donate_argnames, in_shardings,
+            out_shardings, compiler_options: As for `jax.jit`.
+        interpret: Run the optimised graph one primitive at a time.
+    """
+    parsed = Options.from_keywords(options)
+    if fn is None:
+        return functools.partial(CompiledFunction, options=parsed)
+    return CompiledFunction(fn, parsed)
+
+
+class CompiledFunction:
+    def __init__(self, fn: Callable[..., Any], options: Options) -> None:
+        if not callable(fn):
+            cause = f"ag.compile takes a function, not a {type(fn).__name__}."
+            raise CompileError(cause, "Pass its options by name.", here())
+        functools.update_wrapper(self, fn, updated=())
+        self.fn, self.options = fn, options
+        self._static = ArgumentSet(fn, options.static_argnums, options.static_argnames, "static")
+        self._donated = ArgumentSet(fn, options.donate_argnums, options.donate_argnames, "donated")
+        self._kernels = KernelCache()
+        self._lock = threading.RLock()
+        self._cache: OrderedDict[Hashable, Specialisation] = OrderedDict()
+        self._last: tuple[Hashable, Specialisation | None] = (None, None)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        arguments = Arguments(args, kwargs, self._static)
+        if is_tracing():
+            return self._call_in_trace(arguments)
+        return self._find(arguments).run(arguments)
+
+    def explain(self, *args: Any, **kwargs: Any) -> Report:
+        """What the compiler does for these arguments or `ShapeDtypeStruct`s, without running it."""
+        return self._find(Arguments(args, kwargs, self._static)).report()
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else BoundFunction(self, instance)
+
+    def _find(self, arguments: Arguments) -> Specialisation:
+        # Comparing with the last key is quicker than hashing, since its parts are mostly identical.
+        key, found = self._last
+        if found is None or not _same(key, arguments.key):
+            found = self._cached(arguments.key, arguments, ())
+            self._last = arguments.key, found
+        if arguments.parameters and not found.closed_over.isdisjoint(arguments.parameters):
+            aliases = tuple(p if p in found.closed_over else None for p in arguments.parameters)
+            return self._cached((arguments.key, aliases), arguments, aliases)
+        return found
+
+    def _cached(
+        self, key: Hashable, arguments: Arguments, as_themselves: tuple[Parameter | None, ...]
+    ) -> Specialisation:
+        with self._lock:
+            try:
+                found = self._cache.pop(key, None)
+            except TypeError:
+                arguments.check_hashable(self.fn)
+                raise
+            if found is None:
+                arguments.check_hashable(self.fn)
+                found = Specialisation(
+                    self.fn, self.options, arguments, self._donated, as_themselves, self._kernels
+                )
+            if not found.holds_tracers:
+                self._cache[key] = found
+            if len(self._cache) > CACHED_SIGNATURES:
+                self._cache.popitem(last=False)
+            return found
+
+    def _call_in_trace(self, arguments: Arguments) -> Any:
+        if self.options.memory_budget is not None:
+            raise CompileError(
+                "a function with a memory budget is called inside another transform, where it is "
+                "not a step of its own.",
+                "Put the budget on the outermost ag.compile, and use ag.grad within it.",
+                here(),
+            )
+        themselves = tuple(arguments.parameters)
+        return self._cached((arguments.key, themselves), arguments, themselves).call(arguments)
+
+
+def _same(a: Hashable, b: Hashable) -> bool:
+    try:
+        return a == b
+    except ValueError:  # A static argument that is an array. The lookup will name it.
+        return False
+
+
+class BoundFunction:
+    """A compiled method, with its instance."""
+
+    def __init__(self, function: CompiledFunction, instance: Any) -> None:
+        self._function, self._instance = function, instance
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(self._instance, *args, **kwargs)
+
+    def explain(self, *args: Any, **kwargs: Any) -> Report:
+        return self._function.explain(self._instance, *args, **kwargs)

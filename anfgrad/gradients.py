@@ -1,0 +1,259 @@
+"""`grad`, `value_and_grad` and `vjp`: each traces its function and emits a `J` node."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from anfgrad.ad.custom import force_rules
+from anfgrad.ad.kgraph import cotangent_type
+from anfgrad.closed import close
+from anfgrad.interop import run_in_place
+from anfgrad.ir import effects, ops
+from anfgrad.ir.carrier import carry
+from anfgrad.ir.errors import CompileError
+from anfgrad.ir.evaluator import zeros
+from anfgrad.ir.graph import selected
+from anfgrad.ir.source import here
+from anfgrad.ir.types import is_differentiable, show
+from anfgrad.tracer.capture import name_of, traceable
+from anfgrad.tracer.leaves import Template, is_array, traced_flags
+from anfgrad.tracer.parameter import Parameter
+
+ArgNums = int | Sequence[int] | None
+
+
+def grad(
+    fn: Callable[..., Any], argnums: ArgNums = 0, has_aux: bool = False, *, weights: Any = None
+) -> Callable[..., Any]:
+    """The gradient of a scalar function, by JAX's conventions and to any order.
+
+    Static and integer leaves get None. `weights` is a pytree of Parameters: with `argnums=None`
+    the result is their gradients; with both, `(argument gradients, weight gradients)`.
+    """
+    with_value = value_and_grad(fn, argnums, has_aux, weights=weights)
+
+    @functools.wraps(fn, updated=())
+    def gradient(*args: Any, **kwargs: Any) -> Any:
+        value, gradients = with_value(*args, **kwargs)
+        return (gradients, value[1]) if has_aux else gradients
+
+    return gradient
+
+
+def value_and_grad(
+    fn: Callable[..., Any], argnums: ArgNums = 0, has_aux: bool = False, *, weights: Any = None
+) -> Callable[..., Any]:
+    """As `grad`, but gives `(value, gradients)`, or `((value, aux), gradients)`."""
+    if argnums is None and weights is None:
+        raise CompileError(
+            "there is nothing to differentiate.", "Give `argnums`, `weights`, or both.", here()
+        )
+    numbers = [] if argnums is None else [argnums] if isinstance(argnums, int) else list(argnums)
+
+    @functools.wraps(fn, updated=())
+    def evaluate(*args: Any, **kwargs: Any) -> Any:
+        positions = _positions(numbers, len(args))
+
+        def of_varied(*varied: Any) -> Any:
+            changed = dict(zip(positions, varied, strict=True))
+            result = traceable(fn)(*(changed.get(i, x) for i, x in enumerate(args)), **kwargs)
+            value, aux = _with_aux(fn, result, has_aux)
+            return _scalar(fn, value), aux
+
+        varied = [args[i] for i in positions]
+        _require_differentiable(varied, positions)
+        j = _Differentiation(of_varied, varied, weights, name_of(fn))
+        outputs, gradients = j.emit([zeros(j.seed_types[0]) + 1])
+        value, aux = j.closed.commit(outputs)
+        of_arguments, of_weights = j.trees(gradients)
+        result = of_arguments[0] if isinstance(argnums, int) else of_arguments
+        if weights is not None:
+            result = of_weights if argnums is None else (result, of_weights)
+        return ((value, aux) if has_aux else value), result
+
+    return evaluate
+
+
+def vjp(fn: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
+    """`(outputs, pullback)`, or `(outputs, pullback, aux)`, as from `jax.vjp`."""
+
+    def with_aux(*args: Any) -> Any:
+        value, aux = _with_aux(fn, traceable(fn)(*args), has_aux)
+        return jax.tree.map(_as_tracer, value), aux
+
+    _require_differentiable([primals], ["any argument"])
+    j = _Differentiation(with_aux, primals, None, name_of(fn))
+    value, aux = j.closed.commit(j.emit(None)[0])
+    structure, operands = jax.tree.structure(value), j.operands
+    j.operands = []
+
+    def pullback(operands: list[Any], cotangent: Any) -> Any:
+        try:
+            leaves = selected(structure.flatten_up_to(cotangent), j.is_seeded)
+        except ValueError as error:
+            cause = f"the cotangent is not structured like the output: {error}"
+            raise CompileError(cause, "Pass one array for each output.", here()) from None
+        seeds = list(map(_checked_cotangent, leaves, j.seed_types))
+        return j.trees(j.emit(seeds, operands)[1])[0]
+
+    result = value, jax.tree_util.Partial(pullback, operands)
+    return (*result, aux) if has_aux else result
+
+
+class _Differentiation:
+    """The `J` of `fn(*varied) -> (value, aux)` by the float leaves of `varied`, and by `weights`."""
+
+    def __init__(
+        self, fn: Callable[..., Any], varied: Sequence[Any], weights: Any, name: str
+    ) -> None:
+        leaves, self.structure = jax.tree.flatten(tuple(varied))
+        self.holes = _differentiable_flags(leaves, self.structure)
+        template, arrays = (
+            Template(leaves, self.structure, self.holes),
+            selected(leaves, self.holes),
+        )
+        self.weights = weights
+        self.parameters = _float_parameters(weights)
+        self.closed = closed = close(
+            lambda *values: fn(*template.fill(values)),
+            [jax.typeof(array) for array in arrays],
+            name,
+            also_reading=self.parameters,
+        )
+        graph, captured = closed.lifted
+        position = {p: i for i, p in enumerate(closed.touched, start=len(captured))}
+        first = len(captured) + len(closed.touched)
+        wrt = (*sorted(position[p] for p in self.parameters), *range(first, first + len(arrays)))
+        self.parameters.sort(key=position.__getitem__)
+
+        # The traced leaves of `value` come first among the results.
+        count = closed.result.structure.children()[0].num_leaves
+        outputs = {leaf: i for i, leaf in enumerate(closed.result.holes, start=len(closed.written))}
+        self.is_seeded = [
+            leaf in outputs and is_differentiable(graph.outputs[outputs[leaf]].type)
+            for leaf in range(count)
+        ]
+        seeded = tuple(outputs[leaf] for leaf in selected(range(count), self.is_seeded))
+        self.seed_types = [cotangent_type(graph.outputs[i].type) for i in seeded]
+        self.op = ops.J(graph, wrt, seeded)
+        self.operands = closed.operands(arrays)
+        self.is_portable = effects.UNPORTABLE not in graph.features and all(
+            not rule.effects and not any(isinstance(a.value, jax.core.Tracer) for a in rule.arrays)
+            for k in force_rules(self.op)
+            for rule in filter(None, (k.forward, k.backward))
+        )
+
+    def emit(
+        self, seeds: list[Any] | None, operands: list[Any] | None = None
+    ) -> tuple[list[Any], list[Any]]:
+        """Outputs and gradients. With no `seeds`, only the former; with `operands`, the latter."""
+        op = dataclasses.replace(
+            self.op, gives_outputs=operands is None, gives_gradients=seeds is not None
+        )
+        outputs = op.graph.output_types if op.gives_outputs else ()
+        gradients = [cotangent_type(op.graph.params[i].type) for i in op.wrt if op.gives_gradients]
+        inputs = [*(self.operands if operands is None else operands), *(seeds or ())]
+        results = (carry if self.is_portable else run_in_place)(op, inputs, [*outputs, *gradients])
+        return results[: len(outputs)], results[len(outputs) :]
+
+    def trees(self, gradients: list[Any]) -> tuple[Any, Any]:
+        of_weight = dict(zip(self.parameters, gradients, strict=False))
+        nothing = Template([None] * len(self.holes), self.structure, self.holes)
+        return nothing.fill(gradients[len(of_weight) :]), jax.tree.map(of_weight.get, self.weights)
+
+
+def _differentiable_flags(leaves: list[Any], structure: Any) -> list[bool]:
+    flags = traced_flags(leaves, structure)
+    return [
+        flag and is_differentiable(jax.typeof(x)) for flag, x in zip(flags, leaves, strict=True)
+    ]
+
+
+def _float_parameters(weights: Any) -> list[Parameter]:
+    leaves = jax.tree.leaves(weights)
+    for leaf in leaves:
+        if not isinstance(leaf, Parameter):
+            raise CompileError(
+                f"`weights` holds a {type(leaf).__name__}.",
+                "It takes a pytree of ag.Parameter; differentiate arrays through `argnums`.",
+                here(),
+            )
+    return [parameter for parameter in dict.fromkeys(leaves) if is_differentiable(parameter.type)]
+
+
+def _positions(numbers: list[int], count: int) -> list[int]:
+    positions = [n % count for n in numbers if -count <= n < count]
+    if len(set(positions)) != len(numbers):
+        raise CompileError(
+            f"argnums={tuple(numbers)} does not fit a call with {count} positional arguments.",
+            "List each once, and pass them by position; for Parameters alone, use argnums=None.",
+            here(),
+        )
+    return positions
+
+
+def _require_differentiable(arguments: Sequence[Any], labels: Sequence[Any]) -> None:
+    for argument, label in zip(arguments, labels, strict=True):
+        leaves, structure = jax.tree.flatten(argument)
+        if any(isinstance(leaf, Parameter) for leaf in leaves):
+            step = "For Parameters, use `weights=` with `argnums=None`."
+        elif any(_differentiable_flags(leaves, structure)):
+            continue
+        else:
+            step = "Pass floats (2.0, not 2), or choose another argument with `argnums`."
+        kinds = sorted({str(getattr(leaf, "dtype", type(leaf).__name__)) for leaf in leaves})
+        raise CompileError(
+            f"cannot differentiate by {label if isinstance(label, str) else f'argument {label}'}: "
+            f"it holds {', '.join(kinds) or 'nothing'}, where floating-point arrays are needed.",
+            step,
+            here(),
+        )
+
+
+def _with_aux(fn: Callable[..., Any], result: Any, has_aux: bool) -> tuple[Any, Any]:
+    if not has_aux:
+        return result, None
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise CompileError(
+            f"with has_aux=True, `{name_of(fn)}` must return a pair.",
+            "Return (value, aux).",
+            here(),
+        )
+    return result[0], result[1]
+
+
+def _as_tracer(leaf: Any) -> Any:
+    """A constant result still needs a place in the graph, for its cotangent."""
+    is_constant = not isinstance(leaf, jax.core.Tracer) and (
+        is_array(leaf) or isinstance(leaf, float)
+    )
+    return jnp.copy(leaf) if is_constant else leaf
+
+
+def _scalar(fn: Callable[..., Any], value: Any) -> Any:
+    value = _as_tracer(value)
+    found = jax.typeof(value) if is_array(value) else None
+    if found is None or found.shape or not jnp.issubdtype(found.dtype, jnp.floating):
+        raise CompileError(
+            f"a gradient needs a real scalar, but `{name_of(fn)}` returned "
+            f"{show(found) if found else f'a {type(value).__name__}'}.",
+            "Reduce it with .sum() or .mean(), return (loss, aux) with has_aux=True, or use ag.vjp.",
+            here(),
+        )
+    return value
+
+
+def _checked_cotangent(leaf: Any, expected: Any) -> Any:
+    array = jnp.asarray(leaf)
+    array = array.astype(expected.dtype) if array.weak_type else array
+    if (array.shape, array.dtype) != (expected.shape, expected.dtype):
+        raise CompileError(
+            f"the cotangent is {show(jax.typeof(array))}, but the output is {show(expected)}.",
+            "Give each cotangent its output's shape and dtype.",
+            here(),
+        )
+    return array

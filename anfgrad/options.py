@@ -1,0 +1,44 @@
+"""The options of `compile`."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from anfgrad.ir.errors import CompileError
+from anfgrad.ir.source import here
+
+_INSTEAD = {
+    "device": "Place the arguments with jax.device_put, or call under jax.default_device.",
+    "backend": "Place the arguments with jax.device_put, or call under jax.default_device.",
+    "keep_unused": "Leave it out: unused arguments are never sent to the device.",
+    "inline": "Leave it out: nested calls are always inlined, unless they are an ag.cell.",
+    "abstracted_axes": "Leave it out: each shape gets its own compilation.",
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    memory_budget: int | str | None = None
+    static_argnums: int | Iterable[int] = ()
+    static_argnames: str | Iterable[str] = ()
+    donate_argnums: int | Iterable[int] = ()
+    donate_argnames: str | Iterable[str] = ()
+    in_shardings: Any = None
+    out_shardings: Any = None
+    compiler_options: Mapping[str, Any] | None = None
+    interpret: bool = False
+
+    @classmethod
+    def from_keywords(cls, keywords: dict[str, Any]) -> Self:
+        known = [field.name for field in dataclasses.fields(cls)]
+        for name in keywords.keys() - set(known):
+            step = _INSTEAD.get(name, f"Its options are {', '.join(known)}.")
+            raise CompileError(f"ag.compile has no option `{name}`.", step, here())
+        return cls(**keywords)
+
+    def for_any_arguments(self) -> Self:
+        """The options that say nothing about a particular function's arguments or results."""
+        return type(self)(
+            self.memory_budget, compiler_options=self.compiler_options, interpret=self.interpret
+        )

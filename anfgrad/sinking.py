@@ -1,0 +1,57 @@
+"""`sink`: many steps in one call on the device."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import lax
+
+from anfgrad.compiled import CompiledFunction, Options
+from anfgrad.ir.errors import CompileError
+from anfgrad.ir.graph import selected
+from anfgrad.ir.source import here
+from anfgrad.tracer.capture import traceable
+from anfgrad.tracer.leaves import Template, traced_flags
+
+
+def sink(step: Callable[[Any, Any], tuple[Any, Any]], carry: Any, batches: Any) -> tuple[Any, Any]:
+    """Run `step(carry, batch) -> (carry, out)` over the leading axis of `batches`.
+
+    Returns the last carry and the stacked outs. A compiled `step` lends its memory budget.
+    """
+    return _loop_of(step)(carry, batches)  # type: ignore[no-any-return]
+
+
+@functools.lru_cache(maxsize=16)
+def _loop_of(step: Callable[[Any, Any], tuple[Any, Any]]) -> CompiledFunction:
+    options = Options()
+    if isinstance(step, CompiledFunction):
+        step, options = step.fn, step.options.for_any_arguments()
+
+    def sunk(carry: Any, batches: Any) -> tuple[Any, Any]:
+        leaves, structure = jax.tree.flatten(carry)
+        holes = traced_flags(leaves, structure)
+        template = Template(leaves, structure, holes)
+
+        def body(arrays: list[Any], batch: Any) -> tuple[list[Any], Any]:
+            result = traceable(step)(template.fill(arrays), batch)
+            is_pair = isinstance(result, tuple | list) and len(result) == 2
+            new, new_structure = jax.tree.flatten(result[0] if is_pair else None)
+            static = [not hole for hole in holes]
+            if (
+                not is_pair
+                or new_structure != structure
+                or selected(new, static) != selected(leaves, static)
+            ):
+                raise CompileError(
+                    "the step given to `sink` does not return a carry like the one that it takes.",
+                    "Return (carry, out), with the carry's structure and static leaves unchanged.",
+                    here(),
+                )
+            return selected(new, holes), result[1]
+
+        arrays, outs = lax.scan(body, selected(leaves, holes), batches)
+        return template.fill(arrays), outs
+
+    return CompiledFunction(sunk, options)

@@ -1,0 +1,87 @@
+"""From an optimised graph to a schedule of compiled kernels."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from anfgrad.backend_xla.device import compiler_options, default_device
+from anfgrad.backend_xla.donation import Pairs, plan_donation
+from anfgrad.backend_xla.fences import fence_long_chains
+from anfgrad.backend_xla.kernels import KernelCache, KernelSpec
+from anfgrad.backend_xla.partition import Part, partition, with_own_results
+from anfgrad.backend_xla.schedule import Launch, Schedule
+from anfgrad.ir.cost import Costs
+from anfgrad.ir.graph import Atom, Const, Graph, selected, types_of
+from anfgrad.ir.types import TOKEN, Type
+
+
+@dataclass(frozen=True)
+class Boundary:
+    """What the caller asks of a step's arguments and results. A sharding of None leaves it open."""
+
+    donated: Sequence[bool]
+    in_shardings: Sequence[Any]
+    result_types: Sequence[Type]
+    out_shardings: Sequence[Any]
+    options: dict[str, Any]
+    settings: Hashable
+
+    def device(self) -> Any:
+        placed = [s for s in self.in_shardings if hasattr(s, "addressable_devices")]
+        return (
+            min(placed[0].addressable_devices, key=lambda d: d.id) if placed else default_device()
+        )
+
+
+def build_schedule(
+    graph: Graph, boundary: Boundary, costs: Costs, cache: KernelCache, *, run_ahead: bool
+) -> Schedule:
+    params = [param for param in graph.params if param.type is not TOKEN]
+    graph = fence_long_chains(graph, costs.machine)
+    graph = with_own_results(graph, boundary.result_types, boundary.out_shardings)
+    place: dict[Atom, Any] = dict(zip(params, boundary.in_shardings, strict=True))
+    place |= {array: _committed_sharding(array) for array in graph.arrays}
+    asked = dict(zip(graph.outputs, boundary.out_shardings, strict=True))
+    shardings = {sharding for sharding in place.values() if sharding is not None}
+    on_one_device = len(shardings) <= 1 and all(map(_is_one_device, shardings))
+    parts = partition(graph, costs, may_split=on_one_device and not any(asked.values()))
+
+    donations = plan_donation(graph, parts, set(selected(params, boundary.donated)))
+    parts = list(map(_donated_first, parts, donations))
+    options = tuple(compiler_options(costs.machine.platform, boundary.options).items())
+    # On one device, every kernel goes where the committed arguments are.
+    everywhere = next(iter(shardings), None) if on_one_device else None
+    specs = [
+        KernelSpec(
+            part.graph,
+            types_of(part.outputs),
+            len(pairs),
+            tuple(place.get(atom) or everywhere for atom in part.inputs),
+            tuple(asked.get(atom) or everywhere for atom in part.outputs),
+            options,
+            boundary.settings,
+        )
+        for part, pairs in zip(parts, donations, strict=True)
+    ]
+    launches = list(map(Launch, cache.compile(specs), parts, map(len, donations)))
+    return Schedule(graph, launches, run_ahead=run_ahead)
+
+
+def _committed_sharding(array: Const) -> Any:
+    return array.value.sharding if getattr(array.value, "committed", False) else None
+
+
+def _is_one_device(sharding: Any) -> bool:
+    return getattr(sharding, "num_devices", None) == 1
+
+
+def _donated_first(part: Part, pairs: Pairs) -> Part:
+    """`jax.jit` pairs donated inputs with outputs in order, so this order states our pairing."""
+
+    def leading(items: Sequence[Any], side: int) -> tuple[Any, ...]:
+        order = dict.fromkeys((*(pair[side] for pair in pairs), *range(len(items))))
+        return tuple(items[i] for i in order)
+
+    old = part.graph
+    graph = Graph(leading(old.params, 0), old.nodes, leading(old.outputs, 1), old.name)
+    return Part(graph, leading(part.inputs, 0), leading(part.outputs, 1), part.source)

@@ -1,0 +1,42 @@
+"""What we assume, and what we ask, of each kind of device."""
+
+import os
+import re
+from typing import Any
+
+import jax
+
+from anfgrad.ir.cost import Machine
+
+# Only the ratios matter. The CPU's were fitted to the benchmarks; the others follow data sheets.
+_MACHINES = {
+    "cpu": Machine("cpu", 1e11, 2e10, 1.5e10, keep_price=4e-10, dispatch=6e-5),
+    "gpu": Machine("gpu", 3e14, 2e13, 2e12, keep_price=1e-12, dispatch=2e-4),
+    "tpu": Machine("tpu", 2e14, 5e12, 1e12, keep_price=2e-12, dispatch=2e-4),
+}
+
+
+def default_device() -> Any:
+    chosen = jax.default_device.value
+    return jax.local_devices(backend=chosen)[0] if not chosen or isinstance(chosen, str) else chosen
+
+
+def machine_of(device: Any) -> Machine:
+    return _MACHINES.get(device.platform, _MACHINES["gpu"])
+
+
+def free_bytes(device: Any) -> int | None:
+    """None where the device does not report its memory, as a CPU does not."""
+    stats = device.memory_stats() or {}
+    return stats["bytes_limit"] - stats["bytes_in_use"] if "bytes_limit" in stats else None
+
+
+def compiler_options(platform: str, users: dict[str, Any]) -> dict[str, Any]:
+    if platform != "cpu":
+        return users
+    # JAX 0.10 would remove our fences before its last CSE, and so undo every recomputation. This
+    # option replaces a list in XLA_FLAGS, so the two are merged.
+    option = "xla_disable_hlo_passes"
+    in_flags = re.findall(rf"--{option}=(\S+)", os.environ.get("XLA_FLAGS", ""))
+    names = ["cse_barrier_expander", *in_flags, users.get(option)]
+    return {**users, option: ",".join(filter(None, names))}

@@ -1,0 +1,74 @@
+"""Compiles kernel graphs with XLA: each distinct one once, and several at a time."""
+
+import os
+import weakref
+from collections.abc import Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from anfgrad.ir.evaluator import Evaluator, with_weak_type
+from anfgrad.ir.graph import Graph
+from anfgrad.ir.types import Type
+
+
+@dataclass(frozen=True)
+class KernelSpec:
+    """All that an executable depends on. Its first `donated` outputs overwrite its first inputs."""
+
+    graph: Graph
+    output_types: tuple[Type, ...]
+    donated: int
+    in_shardings: tuple[Any, ...]
+    out_shardings: tuple[Any, ...]
+    options: tuple[tuple[str, Any], ...]
+    settings: Hashable
+
+
+class Kernel:
+    def __init__(self, spec: KernelSpec, executable: jax.stages.Compiled) -> None:
+        self.graph = spec.graph
+        self.executable = executable
+        memory = executable.memory_analysis()
+        assert memory is not None
+        self.temporary_bytes: int = memory.temp_size_in_bytes
+        self.reused_bytes: int = memory.alias_size_in_bytes
+
+
+class KernelCache:
+    """The executables that a function's programs hold, for its next program to reuse."""
+
+    def __init__(self) -> None:
+        self._kernels: weakref.WeakValueDictionary[KernelSpec, Kernel] = (
+            weakref.WeakValueDictionary()
+        )
+
+    def compile(self, specs: Sequence[KernelSpec]) -> list[Kernel]:
+        kernels = {spec: self._kernels.get(spec) for spec in specs}
+        missing = [spec for spec, kernel in kernels.items() if kernel is None]
+        missing.sort(key=lambda spec: -sum(len(graph.nodes) for graph in spec.graph.walk()))
+        # XLA releases the GIL, so it compiles one kernel while the next is lowered.
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            jobs = [
+                pool.submit(lower(spec).compile, dict(spec.options) or None) for spec in missing
+            ]
+        for spec, job in zip(missing, jobs, strict=True):
+            kernels[spec] = self._kernels[spec] = Kernel(spec, job.result())
+        return [kernel for spec in specs if (kernel := kernels[spec])]
+
+
+def lower(spec: KernelSpec) -> jax.stages.Lowered:
+    def run(*args: Any) -> list[Any]:
+        return list(map(with_weak_type, Evaluator().run(spec.graph, args), spec.output_types))
+
+    run.__name__ = spec.graph.name
+    jitted = jax.jit(
+        run,
+        donate_argnums=range(spec.donated),
+        in_shardings=spec.in_shardings,
+        out_shardings=list(spec.out_shardings),
+        keep_unused=True,
+    )
+    return jitted.lower(*spec.graph.param_types)

@@ -1,0 +1,109 @@
+"""Splits a step into kernel graphs, each of which becomes one XLA executable."""
+
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+
+from anfgrad.ir import effects, ops
+from anfgrad.ir.builder import Builder
+from anfgrad.ir.cost import Costs
+from anfgrad.ir.evaluator import with_weak_type
+from anfgrad.ir.graph import START, Atom, Const, Graph, Node, Var, fresh, types_of
+from anfgrad.ir.importer import apply
+from anfgrad.ir.source import Source
+from anfgrad.ir.types import TOKEN, Type, strong
+
+# Launches may take this share of a step's time.
+_DISPATCH_SHARE = 0.2
+# Sharing must spare XLA at least this many nodes.
+_FEWEST_SPARED_NODES = 100
+
+
+@dataclass(frozen=True)
+class Part:
+    """One launch. It passes no token: effects keep their order because launches do."""
+
+    graph: Graph
+    inputs: tuple[Atom, ...]
+    outputs: tuple[Var, ...]
+    source: Source
+
+
+def with_own_results(graph: Graph, types: Sequence[Type], placed: Sequence[object]) -> Graph:
+    """Give each result a buffer of its own and its traced type, but pass arguments through."""
+    builder, outputs, taken = Builder(share=False), [], set()
+    builder.nodes += graph.nodes
+    params = set(graph.params)
+    results = [atom for atom in graph.outputs if atom.type is not TOKEN]
+    for atom, type, has_place in zip(results, types, placed, strict=True):
+        if atom.type.weak_type != type.weak_type:
+            atom = apply(builder, with_weak_type, [atom], None, type)
+        elif isinstance(atom, Const) or (has_place if atom in params else atom in taken):
+            atom = apply(builder, jnp.copy, [atom], None)
+        taken.add(atom)
+        outputs.append(atom)
+    return Graph(graph.params, tuple(builder.nodes), tuple(outputs), graph.name)
+
+
+def partition(graph: Graph, costs: Costs, *, may_split: bool) -> list[Part]:
+    """Each large cell by itself, and what lies between them; or the whole step, if that is cheaper."""
+    kernels: set[int] = set()
+    if may_split and ops.Call in graph.features and effects.UNPORTABLE not in graph.features:
+        kernels = _worth_launching(graph, costs)
+    runs: list[list[Node]] = []
+    for is_kernel, nodes in itertools.groupby(graph.nodes, lambda node: id(node) in kernels):
+        runs += [[node] for node in nodes] if is_kernel else [list(nodes)]
+    last_reader = {atom: i for i, run in enumerate(runs) for node in run for atom in node.inputs}
+    last_reader.update(dict.fromkeys(graph.outputs, len(runs)))
+    parts = []
+    for i, run in enumerate(runs):
+        if id(run[0]) in kernels:
+            parts.append(_cell_part(run[0]))
+        else:
+            exported = [v for node in run for v in node.outputs if last_reader.get(v, i) > i]
+            parts.append(_glue_part(run, exported, graph.name if len(runs) == 1 else "between"))
+    return [part for part in parts if part.outputs or part.graph.effects]
+
+
+def _worth_launching(graph: Graph, costs: Costs) -> set[int]:
+    dispatch = costs.machine.dispatch
+    calls = [
+        node
+        for node in graph.nodes
+        if isinstance(node.op, ops.Call) and costs.of_node(node)[0] >= dispatch / 2
+    ]
+    counts = Counter(node.op for node in calls)
+    spared = sum(
+        (n - 1) * sum(len(g.nodes) for g in op.graphs[0].walk()) for op, n in counts.items()
+    )
+    affordable = len(calls) * dispatch <= _DISPATCH_SHARE * costs.seconds(graph.nodes)
+    return set(map(id, calls)) if affordable and spared >= _FEWEST_SPARED_NODES else set()
+
+
+def _cell_part(node: Node) -> Part:
+    inputs = tuple(atom for atom in node.inputs if atom.type is not TOKEN)
+    params = iter(own := fresh(map(strong, types_of(inputs))))
+    call = node._replace(
+        inputs=tuple(START if x.type is TOKEN else next(params) for x in node.inputs)
+    )
+    outputs = tuple(output for output in node.outputs if output.type is not TOKEN)
+    return Part(Graph(own, (call,), outputs, node.op.graphs[0].name), inputs, outputs, node.source)
+
+
+def _glue_part(nodes: Sequence[Node], exported: Sequence[Var], name: str) -> Part:
+    defined = {output for node in nodes for output in node.outputs}
+    captured: dict[Atom, Atom] = {}
+    for atom in (atom for node in nodes for atom in node.inputs if atom not in defined):
+        if atom not in captured and (isinstance(atom, Var) or atom.scalar is None):
+            captured[atom] = START if atom.type is TOKEN else Var(strong(atom.type))
+    builder = Builder(share=False)
+    builder.replace(captured, captured.values())
+    for node in nodes:
+        builder.copy(node)
+    params = {atom: param for atom, param in captured.items() if isinstance(param, Var)}
+    outputs = tuple(output for output in exported if output.type is not TOKEN)
+    source = next((node.source for node in nodes if node.source), None)
+    return Part(builder.finish(params.values(), outputs, name), tuple(params), outputs, source)

@@ -1,0 +1,112 @@
+"""The runtime: launches a step's executables in order, and frees each value at its last use."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from anfgrad.backend_xla.kernels import Kernel
+from anfgrad.backend_xla.partition import Part
+from anfgrad.ir.graph import Atom, Const, Graph
+from anfgrad.ir.types import TOKEN, is_array, nbytes
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Kernel
+    part: Part
+    donated: int  # This many leading inputs give their buffers to outputs.
+
+
+def _getter(slots: Sequence[int]) -> Callable[[list[Any]], Sequence[Any]]:
+    if len(slots) > 1:
+        return operator.itemgetter(*slots)
+    return operator.itemgetter(slice(slots[0], slots[0] + 1) if slots else slice(0))
+
+
+class Schedule:
+    """A callable from a step's argument arrays to its result arrays."""
+
+    def __init__(self, graph: Graph, launches: Sequence[Launch], *, run_ahead: bool) -> None:
+        self.graph, self.launches = graph, launches
+        # Dispatch is asynchronous, and a launch that is only queued may hold memory already.
+        self._waits = not run_ahead and len(launches) > 1
+        self.params = [param for param in graph.params if param.type is not TOKEN]
+        read = dict.fromkeys(atom for launch in launches for atom in launch.part.inputs)
+        self.constants = [atom for atom in read if isinstance(atom, Const)]
+        produced = [output for launch in launches for output in launch.part.outputs]
+        slot = {atom: i for i, atom in enumerate((*self.params, *self.constants, *produced))}
+
+        last_use = {
+            atom: i
+            for i, launch in enumerate(launches)
+            for atom in (*launch.part.inputs, *launch.part.outputs)
+        }
+        self._freed: list[list[Atom]] = [[] for _ in launches]
+        for atom in set(produced).difference(graph.outputs):
+            self._freed[last_use[atom]].append(atom)
+
+        self._steps = []
+        start = len(self.params) + len(self.constants)
+        for launch, freed in zip(launches, self._freed, strict=True):
+            written = slice(start, start := start + len(launch.part.outputs))
+            inputs = _getter([slot[atom] for atom in launch.part.inputs])
+            self._steps.append(
+                (launch.kernel.executable, inputs, written, [slot[a] for a in freed])
+            )
+        self.captured = [_on_device(constant) for constant in self.constants]
+        self._rest = [*self.captured, *[None] * len(produced)]
+        self._results = _getter([slot[atom] for atom in graph.outputs])
+        given_up = {atom for launch in launches for atom in launch.part.inputs[: launch.donated]}
+        self.donated = [i for i, param in enumerate(self.params) if param in given_up]
+
+    def __call__(self, arrays: Sequence[Any]) -> Sequence[Any]:
+        slots = [*arrays, *self._rest]
+        for executable, inputs, written, freed in self._steps:
+            slots[written] = executable(*inputs(slots))
+            if self._waits and written.start < written.stop:
+                slots[written.start].block_until_ready()
+            for i in freed:
+                slots[i] = None
+        return self._results(slots)
+
+    def bytes_at_each_launch(self) -> list[int]:
+        """The bytes that are live on one device while each launch runs, by XLA's own analysis."""
+        held = {atom: nbytes(atom.type) for atom in (*self.params, *self.constants)}
+        for launch in self.launches:
+            executable, part = launch.kernel.executable, launch.part
+            shardings = (*executable.input_shardings[0], *executable.output_shardings)
+            for atom, sharding in zip((*part.inputs, *part.outputs), shardings, strict=False):
+                held[atom] = _bytes_on_one_device(atom, sharding)
+        live = sum(held[atom] for atom in (*self.params, *self.constants))
+        profile = []
+        for launch, freed in zip(self.launches, self._freed, strict=True):
+            overwritten = launch.part.inputs[: launch.donated]
+            live += sum(held[output] for output in launch.part.outputs)
+            given_up = sum(held[atom] for atom in overwritten)
+            profile.append(
+                live - min(given_up, launch.kernel.reused_bytes) + launch.kernel.temporary_bytes
+            )
+            live -= sum(held[atom] for atom in {*freed, *overwritten})
+        return profile or [live]
+
+    @property
+    def peak_bytes(self) -> int:
+        return max(self.bytes_at_each_launch())
+
+
+def _on_device(constant: Const) -> Any:
+    """A NumPy array is copied, since its owner may go on to change it."""
+    value = constant.value
+    if isinstance(value, jax.Array | jax.Ref):
+        return value
+    return jax.device_put(np.array(value, constant.type.dtype))
+
+
+def _bytes_on_one_device(atom: Atom, sharding: Any) -> int:
+    type = atom.type if is_array(atom.type) else atom.type.inner_aval
+    return math.prod(sharding.shard_shape(type.shape)) * type.dtype.itemsize  # type: ignore[no-any-return]

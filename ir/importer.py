@@ -1,0 +1,277 @@
+"""Jaxprs to graphs. This is the one module that knows how JAX versions differ."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import ad_checkpoint, lax
+from jax.extend.core import JaxprEqn, Literal, jaxpr_as_fun
+
+from anfgrad.ir import effects, ops
+from anfgrad.ir.builder import Builder, rewrite
+from anfgrad.ir.carrier import carrier_p, with_tokens, without_tokens
+from anfgrad.ir.graph import START, Atom, Const, Graph, Node, Op, Var, fresh, types_of
+from anfgrad.ir.source import Source, is_users_file
+from anfgrad.ir.types import TOKEN, Type, is_differentiable
+
+Policy = Callable[..., Any] | None
+
+
+def trace(fn: Callable[..., Sequence[Any]], types: Sequence[Type], name: str = "graph") -> Graph:
+    """The graph of `fn`, which maps values to a list of values, with None for the token."""
+    is_token: list[bool] = []
+
+    # A new function each time: `make_jaxpr` caches on identity, and closures may have changed.
+    def on_arrays(*arrays: Any) -> list[Any]:
+        results = fn(*with_tokens(arrays, types))
+        is_token[:] = [result is None for result in results]
+        return without_tokens(results)
+
+    on_arrays.__name__ = on_arrays.__qualname__ = name
+    jaxpr = jax.make_jaxpr(on_arrays)(*(type for type in types if type is not TOKEN))
+    params = fresh(types)
+    importer = _Importer(next((param for param in params if param.type is TOKEN), START))
+    results = iter(importer.run(jaxpr, [param for param in params if param.type is not TOKEN]))
+    token = importer.join()
+    outputs = [token if hole else next(results) for hole in is_token]
+    return importer.builder.finish(params, outputs, name)
+
+
+def apply(
+    builder: Builder, fn: Callable[..., Any], args: Sequence[Atom], source: Source, *static: Any
+) -> Atom:
+    """Emit `fn(*args, *static)`: array code with one result, traced once for each signature."""
+    graph = _snippet(fn, types_of(args), static, jax.sharding.get_abstract_mesh())
+    return builder.inline(graph, args, source)[0]
+
+
+@functools.lru_cache(maxsize=4096)
+def _snippet(fn: Callable[..., Any], types: Sequence[Type], static: Any, mesh: Any) -> Graph:
+    return trace(lambda *args: [fn(*args, *static)], types)
+
+
+def inline_custom(builder: Builder, node: Node) -> Sequence[Atom]:
+    return builder.inline(node.op.graphs[0], node.inputs)
+
+
+def without_custom_rules(graph: Graph) -> Graph:
+    """The same values, for a graph that nothing will differentiate."""
+    if ops.J in graph.features:  # It still needs its rules. The last pass drops those.
+        return graph
+    return rewrite(graph, {ops.Custom: [inline_custom]}, share=False)
+
+
+class _Importer:
+    """Builds one graph, and threads the state token through its effects.
+
+    It shares nothing: a repeated layer is easiest to find while each copy is still whole.
+    """
+
+    def __init__(self, token: Atom, policy: Policy = None, caller: Source = None) -> None:
+        self.builder = Builder(share=False)
+        self.token = token
+        self.policy = policy  # That of the nearest `jax.checkpoint`.
+        self.caller = caller  # Set within a library's jitted function, whose lines mean nothing.
+        self.writes: dict[Any, Atom] = {}  # The Parameter writes that `token` does not cover yet.
+
+    def run(self, jaxpr: Any, args: Sequence[Atom]) -> list[Atom]:
+        consts = getattr(jaxpr, "consts", ())
+        jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
+        values: dict[Any, Atom] = dict(zip(jaxpr.invars, args, strict=True))
+        for var, value in zip(jaxpr.constvars, consts, strict=True):
+            values[var] = Const.of(value, var.aval)
+
+        def read(atoms: Sequence[Any]) -> list[Atom]:
+            return [Const.of(a.val, a.aval) if type(a) is Literal else values[a] for a in atoms]
+
+        for eqn in jaxpr.eqns:
+            handler = _HANDLERS.get(eqn.primitive.name, _Importer.primitive)
+            values.update(zip(eqn.outvars, handler(self, eqn, read(eqn.invars)), strict=True))
+        return read(jaxpr.outvars)
+
+    def join(self) -> Atom:
+        """The token after every effect so far. Writes to different Parameters have no order."""
+        if self.writes:
+            tokens = [self.token, *self.writes.values()]
+            (self.token,) = self.builder.emit(ops.UpdateState(), tokens, [TOKEN], None)
+            self.writes = {}
+        return self.token
+
+    def source(self, eqn: JaxprEqn) -> Source:
+        return self.caller or eqn.source_info
+
+    def emit(
+        self, op: Op, eqn: JaxprEqn, inputs: Sequence[Atom], token_at: tuple[int, int] | None = None
+    ) -> Sequence[Atom]:
+        """Emit `op` for `eqn`. If it has effects, the token goes last, or at those positions."""
+        types = [var.aval for var in eqn.outvars]
+        if not (eqn.effects or op.effects) or not _has_effects(eqn):
+            return self.builder.emit(op, inputs, types, self.source(eqn))
+        into, out = token_at or (len(inputs), len(types))
+        inputs = [*inputs[:into], self.join(), *inputs[into:]]
+        types.insert(out, TOKEN)
+        results = list(self.builder.emit(op, inputs, types, self.source(eqn)))
+        self.token = results.pop(out)
+        return results
+
+    def subgraph(
+        self,
+        jaxpr: Any,
+        eqn: JaxprEqn,
+        name: str,
+        token_at: tuple[int, int] | None = None,
+        policy: Policy = None,
+    ) -> Graph:
+        params = list(fresh(var.aval for var in getattr(jaxpr, "jaxpr", jaxpr).invars))
+        token: Atom = Var(TOKEN) if _has_effects(eqn) else START
+        inner = _Importer(token, policy or self.policy, self.caller)
+        outputs = inner.run(jaxpr, params)
+        if isinstance(token, Var):
+            into, out = token_at or (len(params), len(outputs))
+            params.insert(into, token)
+            outputs.insert(out, inner.join())
+        return inner.builder.finish(params, outputs, name)
+
+    def primitive(self, eqn: JaxprEqn, inputs: list[Atom]) -> Sequence[Atom]:
+        op: Op = ops.Prim.of(eqn.primitive, eqn.params, eqn.ctx, eqn.effects)
+        if self.policy and not op.effects and _policy_keeps(self.policy, eqn):
+            params = fresh(types_of(inputs))
+            node = Node(op, params, fresh(var.aval for var in eqn.outvars), self.source(eqn))
+            op = ops.Call(Graph(params, (node,), node.outputs, op.name), ops.Keep())
+        return self.emit(op, eqn, inputs)
+
+    def jit(self, eqn: JaxprEqn, inputs: list[Atom]) -> Sequence[Atom]:
+        jaxpr, outer_caller = eqn.params["jaxpr"], self.caller
+        if not is_users_file(jaxpr.jaxpr.debug_info.func_filename or "<string>"):
+            self.caller = self.source(eqn)
+        inputs = self.constrain(inputs, eqn.params["in_shardings"], eqn)
+        outputs = self.constrain(self.run(jaxpr, inputs), eqn.params["out_shardings"], eqn)
+        self.caller = outer_caller
+        return outputs
+
+    def constrain(self, atoms: list[Atom], shardings: Sequence[Any], eqn: JaxprEqn) -> list[Atom]:
+        return [
+            apply(self.builder, constrain, [atom], self.source(eqn), sharding)
+            if isinstance(sharding, jax.sharding.Sharding)
+            else atom
+            for atom, sharding in zip(atoms, shardings, strict=True)
+        ]
+
+    def call(self, eqn: JaxprEqn, inputs: list[Atom]) -> Sequence[Atom]:
+        return self.run(eqn.params["call_jaxpr"], inputs)
+
+    def checkpoint(self, eqn: JaxprEqn, inputs: list[Atom]) -> Sequence[Atom]:
+        if eqn.params["differentiated"]:  # The backward half of a `jax.grad`: JAX's to fence.
+            return self.primitive(eqn, inputs)
+        policy = eqn.params["policy"] or jax.checkpoint_policies.nothing_saveable
+        graph = self.subgraph(eqn.params["jaxpr"], eqn, "checkpoint", policy=policy)
+        return self.emit(ops.Call(graph, ops.Recompute()), eqn, inputs)
+
+    def custom(self, eqn: JaxprEqn, inputs: list[Atom]) -> Sequence[Atom]:
+        original = ops.Prim.of(eqn.primitive, eqn.params, eqn.ctx, eqn.effects)
+        nothing = jax.checkpoint_policies.nothing_saveable
+        graph = self.subgraph(eqn.params["call_jaxpr"], eqn, eqn.primitive.name, policy=nothing)
+        return self.emit(ops.Custom(without_custom_rules(graph), original, original), eqn, inputs)
+
+    def cond(self, eqn: JaxprEqn, inputs: list[Atom]) -> Sequence[Atom]:
+        branches = tuple(self.subgraph(jaxpr, eqn, "branch") for jaxpr in eqn.params["branches"])
+        return self.emit(ops.Cond(branches, eqn.params.get("branches_platforms")), eqn, inputs)
+
+    def scan(self, eqn: JaxprEqn, inputs: list[Atom]) -> Sequence[Atom]:
+        params = eqn.params
+        if "ft_in" in params:
+            consts, carries, _ = map(len, params["ft_in"].unpack())
+        else:
+            consts, carries = params["num_consts"], params["num_carry"]
+        token_at = (consts + carries, carries)
+        body = self.subgraph(params["jaxpr"], eqn, "body", token_at)
+        carries += _has_effects(eqn)
+        op = ops.Scan(body, params["length"], consts, carries, params["reverse"], params["unroll"])
+        return self.emit(op, eqn, inputs, token_at)
+
+    def while_loop(self, eqn: JaxprEqn, inputs: list[Atom]) -> Sequence[Atom]:
+        test_jaxpr, body_jaxpr = eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]
+        test_consts, body_consts = eqn.params["cond_nconsts"], eqn.params["body_nconsts"]
+        consts = test_consts + body_consts
+        if test_jaxpr.out_avals[0].shape or effects.observable(eqn.primitive, test_jaxpr.effects):
+            loop = functools.partial(_plain_loop, test_jaxpr, body_jaxpr, test_consts, consts)
+            return self.run(jax.make_jaxpr(loop)(*types_of(inputs)), inputs)
+        test = self.subgraph(test_jaxpr, eqn, "test")
+        body = self.subgraph(body_jaxpr, eqn, "body")
+        unread = fresh(types_of(inputs[:consts]))
+        test_params = (
+            *test.params[:test_consts],
+            *unread[test_consts:],
+            *test.params[test_consts:],
+        )
+        test = test.with_params(test_params).with_outputs(test.outputs[:1])
+        body = body.with_params((*unread[:test_consts], *body.params))
+        return self.emit(ops.While(test, body, consts), eqn, inputs)
+
+    def ours(self, eqn: JaxprEqn, inputs: list[Atom]) -> Sequence[Atom]:
+        op, input_types, output_types = (eqn.params[key] for key in ("op", "inputs", "outputs"))
+        on_state = isinstance(op, ops.Load | ops.Assign)
+        independent = on_state and op.parameter not in self.writes
+        token = self.token if independent or TOKEN not in input_types else self.join()
+        operands = with_tokens(inputs, input_types, token)
+        results = self.builder.emit(op, operands, output_types, self.source(eqn))
+        for result in results:
+            if result.type is TOKEN and on_state:
+                self.writes[op.parameter] = result
+            elif result.type is TOKEN:
+                self.token = result
+        return [result for result in results if result.type is not TOKEN]
+
+
+_HANDLERS: dict[str, Callable[[_Importer, JaxprEqn, list[Atom]], Sequence[Atom]]] = {
+    "jit": _Importer.jit,
+    "closed_call": _Importer.call,
+    "remat2": _Importer.checkpoint,
+    "custom_jvp_call": _Importer.custom,
+    "custom_vjp_call": _Importer.custom,
+    "cond": _Importer.cond,
+    "scan": _Importer.scan,
+    "while": _Importer.while_loop,
+    carrier_p.name: _Importer.ours,
+}
+
+
+def _has_effects(eqn: JaxprEqn) -> bool:
+    return bool(effects.observable(eqn.primitive, eqn.effects))
+
+
+def _policy_keeps(policy: Callable[..., Any], eqn: JaxprEqn) -> bool:
+    answer = policy(eqn.primitive, *(var.aval for var in eqn.invars), **eqn.params)
+    # Offloading is read as keeping: the value is not computed again.
+    return answer if isinstance(answer, bool) else answer is not ad_checkpoint.Recompute
+
+
+def constrain(x: jax.Array, sharding: jax.sharding.Sharding) -> jax.Array:
+    if getattr(sharding, "mesh", jax.sharding.get_abstract_mesh()).explicit_axes:
+        return jax.sharding.reshard(x, sharding)  # type: ignore[no-any-return]
+    return lax.with_shardingconstraint(x, sharding)  # type: ignore[no-any-return]
+
+
+def _plain_loop(test: Any, body: Any, test_consts: int, consts: int, *args: Any) -> list[Any]:
+    """A `while` whose test has effects, or one flag for each `vmap` lane, as one with neither."""
+
+    def going(carry: Sequence[Any]) -> Any:
+        return jaxpr_as_fun(test)(*args[:test_consts], *carry)[0]
+
+    def step(state: tuple[Any, list[Any]]) -> tuple[Any, list[Any]]:
+        lanes, old = state
+
+        def pick(running: Any, finished: Any) -> Any:
+            flags = lax.broadcast_in_dim(lanes, running.shape, range(lanes.ndim))
+            return lax.select(flags, running, finished) if lanes.ndim else running
+
+        # A finished lane's step is thrown away, and so must be the NaNs of its gradient.
+        guarded = [pick(x, lax.stop_gradient(x)) if is_differentiable(x.aval) else x for x in old]
+        stepped = jaxpr_as_fun(body)(*args[test_consts:consts], *guarded)
+        new = [pick(a, b) for a, b in zip(stepped, old, strict=True)]
+        return going(new), new
+
+    start = list(args[consts:])
+    return lax.while_loop(lambda state: jnp.any(state[0]), step, (going(start), start))[1]

@@ -1,0 +1,71 @@
+"""A value's type is JAX's whole abstract value, or the state token."""
+
+import math
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+
+# JAX interns its abstract values, so types compare and hash by identity.
+Type: TypeAlias = Any
+
+
+class _TokenType:
+    shape = ()
+
+    def __repr__(self) -> str:
+        return "token"
+
+
+TOKEN: Type = _TokenType()
+
+
+def is_array(type: Type) -> bool:
+    return isinstance(type, jax.core.ShapedArray)
+
+
+def is_ref(type: Type) -> bool:
+    return isinstance(type, jax.ref.AbstractRef)
+
+
+def is_differentiable(type: Type) -> bool:
+    return is_array(type) and jnp.issubdtype(type.dtype, jnp.inexact)
+
+
+def is_distributed(type: Type) -> bool:
+    """Whether the type itself says how its value is spread over a mesh."""
+    return is_array(type) and not (type.sharding.mesh.empty or type.sharding.mesh.are_all_axes_auto)
+
+
+def size(type: Type) -> int:
+    return math.prod(type.shape) if is_array(type) else 0
+
+
+def nbytes(type: Type) -> int:
+    return size(type) * type.dtype.itemsize if is_array(type) else 0
+
+
+def strong(type: Type) -> Type:
+    return type.update(weak_type=False) if is_array(type) and type.weak_type else type
+
+
+def interchangeable(a: Type, b: Type) -> bool:
+    """Tracing has made every promotion explicit, so weakness matters only at a step's edges."""
+    if a is b or not (is_array(a) and is_array(b)):
+        return bool(a == b)
+    if is_distributed(a) or is_distributed(b):
+        return strong(a) is strong(b)
+    return bool(a.shape == b.shape and a.dtype == b.dtype)
+
+
+def stacked(type: Type, length: int) -> Type:
+    """The type of `length` such values along a new leading axis."""
+    spec = type.sharding.spec
+    sharding = type.sharding.update(spec=spec.update(partitions=(None, *spec)))
+    return type.update(shape=(length, *type.shape), sharding=sharding)
+
+
+def show(type: Type) -> str:
+    if not is_array(type):
+        return str(type)
+    return type.str_short(short_dtypes=True) + ("~" if type.weak_type else "")

@@ -1,0 +1,79 @@
+"""The rewrites that hold only once nothing will be differentiated again."""
+
+from collections.abc import Sequence
+
+from jax import lax
+
+from anfgrad.ir import ops
+from anfgrad.ir.builder import Builder, Rewrites, rewrite
+from anfgrad.ir.errors import InvalidGraphError
+from anfgrad.ir.evaluator import zeros
+from anfgrad.ir.families import ELEMENTWISE, TRANSCENDENTAL
+from anfgrad.ir.graph import Atom, Graph, Node
+from anfgrad.ir.importer import apply, inline_custom
+from anfgrad.ir.types import is_array, is_distributed, size
+from anfgrad.ir.verifier import verify
+from anfgrad.passes.simplify import REWRITES
+
+# Past this many element operations, running every branch costs more than a jump does.
+_CHEAP_BRANCHES = 4096
+_SELECTABLE = (ELEMENTWISE - TRANSCENDENTAL) | {"broadcast_in_dim", "reshape", "squeeze"}
+
+
+def fill_zeros(builder: Builder, node: Node) -> Sequence[Atom]:
+    return [apply(builder, zeros, [], node.source, node.outputs[0].type)]
+
+
+def drop_identity(builder: Builder, node: Node) -> Sequence[Atom]:
+    return node.inputs
+
+
+def drop_mark(builder: Builder, node: Node) -> Sequence[Atom] | None:
+    op = node.op
+    assert isinstance(op, ops.Call)
+    if isinstance(op.mark, ops.Keep):
+        return builder.inline(op.graph, node.inputs)
+    plain = ops.Call(op.graph, ops.Cell())
+    return None if op.mark in (None, plain.mark) else builder.add(node._replace(op=plain))
+
+
+def branches_to_selects(builder: Builder, node: Node) -> Sequence[Atom] | None:
+    """The gradient has its own `cond` by now, so an unselected NaN cannot reach it."""
+    op = node.op
+    assert isinstance(op, ops.Cond)
+    nodes = [inner for branch in op.branches for inner in branch.nodes]
+    results = [*node.outputs, *(inner.outputs[0] for inner in nodes if inner.outputs)]
+    if (
+        op.platforms is not None
+        or any(inner.op.name not in _SELECTABLE for inner in nodes)
+        or not all(is_array(v.type) and not is_distributed(v.type) for v in results)
+        or sum(size(v.type) for v in results) > _CHEAP_BRANCHES
+    ):
+        return None
+    index, *operands = node.inputs
+    cases = zip(*[builder.inline(branch, operands) for branch in op.branches], strict=True)
+    return [apply(builder, lax.select_n, [index, *values], node.source) for values in cases]
+
+
+FINAL_REWRITES: Rewrites = {
+    **REWRITES,
+    ops.Zeros: [fill_zeros],
+    ops.Custom: [inline_custom],
+    ops.Call: [drop_mark, *REWRITES[ops.Call]],
+    ops.Cond: [*REWRITES[ops.Cond], branches_to_selects],
+    "stop_gradient": [drop_identity],
+    "name": [drop_identity],
+}
+
+
+def finalise(graph: Graph) -> Graph:
+    return rewrite(graph, FINAL_REWRITES)
+
+
+def validate(graph: Graph) -> Graph:
+    """Types are inferred again only in tests, since that costs as much as all the passes."""
+    left = graph.features & {ops.J, ops.Batched, ops.Custom, ops.Zeros, ops.Load, ops.Assign}
+    if left:
+        raise InvalidGraphError(f"{graph.name} still holds {', '.join(map(str, left))}.")
+    verify(graph, types=False)
+    return graph

@@ -1,0 +1,1 @@
+"""Deciding what the backward pass keeps and what it computes again."""

@@ -1,0 +1,89 @@
+"""Lowers state to plain values: a Parameter becomes an input and, if it is written, an output.
+
+Each `Load` is forwarded from the latest `Assign`, so a write that nothing reads dies, a cotangent
+flows from a read through that write, and recomputation never reloads or rewrites state.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from anfgrad.ir import ops
+from anfgrad.ir.builder import Builder
+from anfgrad.ir.errors import CompileError
+from anfgrad.ir.graph import Atom, Graph, Node, Op, Var, fresh, types_of
+from anfgrad.ir.source import where
+
+
+class Accesses(NamedTuple):
+    touched: list[Any]  # Every Parameter, in order of first use.
+    written: list[Any]
+
+
+def accesses(graphs: Sequence[Graph]) -> Accesses:
+    written: dict[Any, bool] = {}
+    for graph in filter(_has_state, graphs):
+        for op in (node.op for inner in graph.walk() for node in inner.nodes):
+            if isinstance(op, ops.Load | ops.Assign):
+                written[op.parameter] = written.get(op.parameter) or isinstance(op, ops.Assign)
+    return Accesses(list(written), [parameter for parameter, flag in written.items() if flag])
+
+
+def _has_state(holder: Graph | Op) -> bool:
+    return not holder.features.isdisjoint((ops.Load, ops.Assign))
+
+
+def lower_state(graph: Graph, state: Accesses) -> Graph:
+    """`(*touched, *inputs) -> (*written, *outputs)`"""
+    if not state.touched:
+        return graph
+    builder = Builder(share=False)
+    params = fresh(parameter.type for parameter in state.touched)
+    current: dict[Any, Atom] = dict(zip(state.touched, params, strict=True))
+    for node in graph.nodes:
+        op, inputs = node.op, builder.read(node.inputs)
+        if isinstance(op, ops.Load):
+            builder.replace(node.outputs, [current[op.parameter]])
+        elif isinstance(op, ops.Assign):
+            current[op.parameter], token = inputs
+            builder.replace(node.outputs, [token])
+        elif _has_state(op):
+            _lower_nested(builder, node._replace(inputs=inputs), current)
+        else:
+            builder.copy(node)
+    outputs = (*(current[parameter] for parameter in state.written), *builder.read(graph.outputs))
+    return builder.finish((*params, *graph.params), outputs, graph.name)
+
+
+def _lower_nested(builder: Builder, node: Node, current: dict[Any, Atom]) -> None:
+    op = node.op
+    touched, written = accesses(op.graphs)
+    if not isinstance(op, ops.Call | ops.Cond | ops.Scan | ops.While):
+        raise CompileError(
+            f"a function with a custom derivative uses {touched[0]!r}.",
+            "Read its .value outside, pass that as an argument, and assign outside too.",
+            where(node.source),
+        )
+    read_only = [parameter for parameter in touched if parameter not in set(written)]
+    state = Accesses([*read_only, *written], written)
+    graphs = [lower_state(graph, state) for graph in op.graphs]
+    values = [current[parameter] for parameter in state.touched]
+    inputs = [*values, *node.inputs]
+    if isinstance(op, ops.Cond):
+        inputs = [node.inputs[0], *values, *node.inputs[1:]]
+    elif isinstance(op, ops.Scan | ops.While):
+        # What is only read joins the loop's constants, and what is written joins its carry.
+        a, b, c = len(read_only), len(values), len(values) + op.consts
+
+        def regroup(items: Sequence[Any]) -> list[Any]:
+            return [*items[:a], *items[b:c], *items[a:b], *items[c:]]
+
+        inputs, graphs = regroup(inputs), [g.with_params(regroup(g.params)) for g in graphs]
+        if isinstance(op, ops.While):
+            graphs[0] = graphs[0].with_outputs(graphs[0].outputs[-1:])
+        else:
+            op = dataclasses.replace(op, carries=op.carries + len(written))
+        op = dataclasses.replace(op, consts=op.consts + a)
+    finals: tuple[Var, ...] = fresh(types_of(values[len(read_only) :]))
+    builder.add(Node(op.with_graphs(graphs), tuple(inputs), (*finals, *node.outputs), node.source))
+    current.update(zip(written, finals, strict=True))

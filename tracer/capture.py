@@ -1,0 +1,63 @@
+"""Runs a Python function once, on tracers, and gives its graph."""
+
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from anfgrad.ir.errors import CompileError
+from anfgrad.ir.graph import Graph, selected
+from anfgrad.ir.importer import trace
+from anfgrad.ir.source import is_users_file
+from anfgrad.ir.types import TOKEN, Type
+from anfgrad.tracer.control_flow import convert
+from anfgrad.tracer.leaves import Template, traced_flags
+
+
+class Capture(NamedTuple):
+    graph: Graph  # `(*arguments, token) -> (*results, token)`. What it closes over is constant.
+    result: Template
+
+
+def traceable(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """What every transform runs in place of the function that it was given."""
+    return convert(fn)
+
+
+def name_of(fn: Callable[..., Any]) -> str:
+    name = getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__)
+    return name.strip("<>")
+
+
+def capture(
+    fn: Callable[..., Any], types: Sequence[Type], name: str, *, only_tracers: bool
+) -> Capture:
+    """Trace `fn(*values)`. With `only_tracers`, a result that is already known stays as it is."""
+    templates = []
+
+    def flat(*args: Any) -> list[Any]:
+        leaves, structure = jax.tree.flatten(fn(*args[:-1]))
+        if only_tracers:
+            holes = [isinstance(leaf, jax.core.Tracer) for leaf in leaves]
+        else:
+            holes = traced_flags(leaves, structure)
+        templates.append(Template(leaves, structure, holes))
+        return [*selected(leaves, holes), None]
+
+    try:
+        return Capture(trace(flat, [*types, TOKEN], name), templates[0])
+    except (TypeError, ValueError, IndexError, jax.errors.UnexpectedTracerError) as error:
+        _add_users_line(error)
+        raise
+
+
+def _add_users_line(error: Exception) -> None:
+    """JAX's messages give the cause; this heads one with the line that it came from."""
+    if isinstance(error, CompileError) or len(error.args) != 1:
+        return
+    frames = [(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__)]
+    lines = [f"{path}:{line}" for path, line in frames if is_users_file(path)]
+    message = error.args[0]
+    if lines and not is_users_file(frames[-1][0]) and isinstance(message, str):
+        error.args = (message if message.startswith(lines[-1]) else f"{lines[-1]}: {message}",)

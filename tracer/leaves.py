@@ -1,0 +1,84 @@
+"""Which leaves of a pytree are traced, and which are static."""
+
+import enum
+import functools
+import sys
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from anfgrad.ir.errors import CompileError
+from anfgrad.ir.source import here
+
+NUMBERS = (bool, int, float, complex)
+
+
+def is_array(leaf: Any) -> bool:
+    if isinstance(leaf, np.ndarray | np.generic):
+        return leaf.dtype.kind not in "OSU"
+    return isinstance(leaf, jax.Array | jax.ShapeDtypeStruct | jax.Ref | jax.core.Tracer)
+
+
+def traced_flags(leaves: Sequence[Any], structure: Any) -> list[bool]:
+    """Python numbers are traced as under `jax.jit`, but not inside an Equinox module."""
+    flags = [is_array(leaf) for leaf in leaves]
+    for i, leaf in enumerate(leaves):
+        if not flags[i] and _is_number(leaf):
+            flags[i] = not _inside_equinox(structure)[i]
+    return flags
+
+
+def _is_number(leaf: Any) -> bool:
+    return isinstance(leaf, NUMBERS) and not isinstance(leaf, enum.Enum)
+
+
+@functools.lru_cache(maxsize=256)
+def _inside_equinox(structure: Any) -> tuple[bool, ...]:
+    equinox = sys.modules.get("equinox")
+
+    def walk(node: Any) -> list[bool]:
+        data = node.node_data()
+        if equinox is None or data is None:
+            return [False] * node.num_leaves  # type: ignore[no-any-return]
+        if issubclass(data[0], equinox.Module):
+            return [True] * node.num_leaves  # type: ignore[no-any-return]
+        return [flag for child in node.children() for flag in walk(child)]
+
+    return tuple(walk(structure))
+
+
+def exactly(value: Any) -> Hashable:
+    """A key under which 1, 1.0 and True differ, as do 0.0 and -0.0."""
+    if isinstance(value, tuple):
+        return (type(value), *map(exactly, value))
+    return type(value), repr(value) if isinstance(value, float | complex) else value
+
+
+def spread(prefix: Any, structure: Any, option: str) -> list[Any]:
+    """For each leaf of `structure`, its entry in a tree prefix such as `out_shardings`."""
+    entries, prefix_structure = jax.tree.flatten(prefix, is_leaf=lambda x: x is None)
+    try:
+        subtrees = prefix_structure.flatten_up_to(structure.unflatten([0] * structure.num_leaves))
+    except ValueError as error:
+        cause = f"`{option}` is not a tree prefix of what it describes: {error}"
+        raise CompileError(cause, "Give one entry for all, or one for each.", here()) from None
+    return [e for e, tree in zip(entries, subtrees, strict=True) for _ in jax.tree.leaves(tree)]
+
+
+class Template:
+    """A pytree with holes where its traced leaves were."""
+
+    def __init__(self, leaves: Sequence[Any], structure: Any, holes: Sequence[bool]) -> None:
+        self.structure = structure
+        self.holes = [i for i, hole in enumerate(holes) if hole]
+        self.leaves = [None if hole else leaf for leaf, hole in zip(leaves, holes, strict=True)]
+
+    def fill(self, values: Sequence[Any]) -> Any:
+        if len(self.holes) == len(self.leaves):
+            return self.structure.unflatten(values)
+        leaves = list(self.leaves)
+        for i, value in zip(self.holes, values, strict=True):
+            leaves[i] = value
+        return self.structure.unflatten(leaves)

@@ -1,0 +1,165 @@
+"""A call's arguments, split into the arrays that go to the device and the key that picks a program."""
+
+import inspect
+import operator
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
+
+import jax
+
+from anfgrad.ir.errors import CompileError
+from anfgrad.ir.graph import selected
+from anfgrad.ir.source import here
+from anfgrad.ir.types import Type
+from anfgrad.tracer.context import settings
+from anfgrad.tracer.leaves import Template, exactly, spread, traced_flags
+from anfgrad.tracer.parameter import Parameter
+
+_type_and_place = operator.attrgetter("aval", "sharding")
+
+
+class ArgumentSet:
+    """Some of a function's arguments, whether a call passes them by position or by name."""
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        numbers: int | Iterable[int],
+        names: str | Iterable[str],
+        option: str,
+    ) -> None:
+        self.numbers = {numbers} if isinstance(numbers, int) else set(numbers or ())
+        self.names = {names} if isinstance(names, str) else set(names or ())
+        if not self:
+            return
+        parameters = list(inspect.signature(fn).parameters.values())
+        kinds = {parameter.kind for parameter in parameters}
+        positional = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        unknown: list[Any] = []
+        if inspect.Parameter.VAR_KEYWORD not in kinds:
+            unknown += sorted(self.names - {parameter.name for parameter in parameters})
+        if inspect.Parameter.VAR_POSITIONAL not in kinds:
+            count = len(positional)
+            unknown += sorted(n for n in self.numbers if not -count <= n < count)
+            self.numbers = {n + count if n < 0 else n for n in self.numbers}
+        if unknown:
+            raise CompileError(
+                f"{unknown[0]!r} is listed as {option}, but the function has no such argument.",
+                f"Choose from ({', '.join(parameter.name for parameter in parameters)}).",
+                here(),
+            )
+        for i, name in enumerate(positional):
+            if i in self.numbers or name in self.names:
+                self.numbers.add(i)
+                self.names.add(name)
+
+    def __bool__(self) -> bool:
+        return bool(self.numbers or self.names)
+
+    def has_position(self, i: int, count: int) -> bool:
+        return i in self.numbers or i - count in self.numbers
+
+
+class Whole:
+    """Makes a static argument one leaf, whatever it holds."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+class Arguments:
+    __slots__ = ("arrays", "holes", "key", "leaves", "parameters", "structure")
+
+    def __init__(self, args: Sequence[Any], kwargs: dict[str, Any], static: ArgumentSet) -> None:
+        if static:
+            count = len(args)
+            args = tuple(
+                Whole(x) if static.has_position(i, count) else x for i, x in enumerate(args)
+            )
+            kwargs = {k: Whole(x) if k in static.names else x for k, x in kwargs.items()}
+        leaves, self.structure = jax.tree_util.tree_flatten((args, kwargs))
+        self.leaves = self.arrays = leaves
+        self.holes: list[bool] | None = None
+        self.parameters: list[Parameter] = []
+        try:
+            described = tuple(map(_type_and_place, leaves))
+        except AttributeError:  # Not every leaf is a `jax.Array`.
+            self.holes = traced_flags(leaves, self.structure)
+            self.arrays = selected(leaves, self.holes)
+            described = tuple(map(self._describe, leaves, self.holes, [{}] * len(leaves)))
+        self.key: Hashable = (self.structure, described, settings())
+
+    def _describe(self, leaf: Any, is_traced: bool, seen: dict[Parameter, int]) -> Any:
+        if is_traced:
+            sharding = (
+                None if isinstance(leaf, jax.core.Tracer) else getattr(leaf, "sharding", None)
+            )
+            return jax.typeof(leaf), sharding
+        if isinstance(leaf, Parameter):
+            if leaf not in seen:
+                seen[leaf] = len(self.parameters)
+                self.parameters.append(leaf)
+            return Parameter, leaf.type, seen[leaf]
+        return exactly(leaf.value if isinstance(leaf, Whole) else leaf)
+
+    @property
+    def types(self) -> list[Type]:
+        return [jax.typeof(array) for array in self.arrays]
+
+    def template(self, stand_ins: dict[Parameter, Parameter]) -> Template:
+        """`(args, kwargs)`, with holes for `arrays`."""
+
+        def unwrapped(leaf: Any) -> Any:
+            if isinstance(leaf, Parameter):
+                return stand_ins[leaf]
+            return leaf.value if isinstance(leaf, Whole) else leaf
+
+        holes = self.holes or [True] * len(self.leaves)
+        return Template(list(map(unwrapped, self.leaves)), self.structure, holes)
+
+    def within(self, chosen: ArgumentSet) -> list[bool]:
+        """For each of `arrays`, whether it is part of one of the chosen arguments."""
+        args, kwargs = self.structure.unflatten(range(len(self.leaves)))
+        picked = [x for i, x in enumerate(args) if chosen.has_position(i, len(args))]
+        inside = set(jax.tree.leaves((picked, [x for k, x in kwargs.items() if k in chosen.names])))
+        return self.of_arrays([i in inside for i in range(len(self.leaves))])
+
+    def spread(self, in_shardings: Any) -> list[Any]:
+        """For each of `arrays`, its entry in a tree prefix of the arguments that are not static."""
+        if in_shardings is None:
+            return [None] * len(self.arrays)
+        args, _ = self.structure.unflatten(self.leaves)
+        numbered, _ = self.structure.unflatten(range(len(self.leaves)))
+        traced = tuple(n for n, x in zip(numbered, args, strict=True) if not isinstance(x, Whole))
+        positions, structure = jax.tree.flatten(traced)
+        prefix = tuple(in_shardings) if isinstance(in_shardings, list) else in_shardings
+        found = dict(zip(positions, spread(prefix, structure, "in_shardings"), strict=True))
+        return self.of_arrays([found.get(i) for i in range(len(self.leaves))])
+
+    def of_arrays(self, for_each_leaf: list[Any]) -> list[Any]:
+        return selected(for_each_leaf, self.holes) if self.holes else for_each_leaf
+
+    def names(self, fn: Callable[..., Any]) -> list[str]:
+        """What the user calls each leaf, as in `params['blocks'][0]`."""
+        args, kwargs = self.structure.unflatten(range(len(self.leaves)))
+        parameters = inspect.signature(fn).parameters.values()
+        known = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        named = [(known[i] if i < len(known) else f"args[{i}]", x) for i, x in enumerate(args)]
+        return [
+            name + jax.tree_util.keystr(path)
+            for name, tree in (*named, *kwargs.items())
+            for path, _ in jax.tree.leaves_with_path(tree)
+        ]
+
+    def check_hashable(self, fn: Callable[..., Any]) -> None:
+        for i, (leaf, is_traced) in enumerate(zip(self.leaves, self.holes or (), strict=False)):
+            value = leaf.value if isinstance(leaf, Whole) else leaf
+            try:
+                hash(None if is_traced else value)
+            except TypeError:
+                raise CompileError(
+                    f"the static argument `{self.names(fn)[i]}` is an unhashable "
+                    f"{type(value).__name__}.",
+                    "Pass a tuple or a frozen dataclass, or register its class as a pytree.",
+                    here(),
+                ) from None

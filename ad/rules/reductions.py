@@ -16,7 +16,7 @@ def _spread(reduced: Array, x: Array, axes: Sequence[int]) -> Array:
 
 
 def _extremum(ct: Array, out: Array, x: Array, *, axes: Sequence[int], **_: Any) -> Array:
-    """Ties share equally. A NaN equals nothing, so its share is 0 / 0."""
+    """Ties share equally."""
     is_extreme = x == _spread(out, x, axes)
     # A 16-bit float cannot count far.
     counting_dtype = x.dtype if x.dtype.itemsize >= 4 else jnp.float32

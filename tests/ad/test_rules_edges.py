@@ -38,6 +38,7 @@ def test_ties_and_kinks_follow_jax():
         "abs": (lax.abs, AROUND_ZERO),
         "complex abs": (lax.abs, AROUND_ZERO.astype(complex)),
         "reduce_max": (partial(jnp.max, axis=1), TIED),
+        "reduce_max with NaN": (lambda x: jnp.nan_to_num(x.max()), np.array([1.0, np.nan])),
         "reduce_min": (jnp.min, TIED),
         "max pool": (max_pool, TIED),
         "min pool": (lambda x: lax.reduce_window(x, np.inf, lax.min, (2, 2), (1, 1), "SAME"), TIED),
@@ -55,10 +56,6 @@ def test_a_polynomial_has_its_coefficients_as_derivatives_at_zero(dtype):
 
     assert ag.grad(polynomial)(0.0) == -2.0
     assert ag.grad(ag.grad(polynomial))(0.0) == 10.0
-
-
-def test_a_nan_maximum_has_a_nan_gradient():
-    assert np.isnan(ag.grad(jnp.max)(jnp.array([1.0, np.nan]))).all()
 
 
 def test_more_ties_than_float16_can_count_still_share():

@@ -32,7 +32,9 @@ def python_bools_add_up(x):
         flag = True
     twice = flag
     twice += flag
-    return (not x) + (not x), flag + flag, -flag, twice, bool(x) + bool(x)
+    k = 2 if x > 1 else 1
+    derived = (k > 0) + (k > 1), (flag & flag) + flag, flag * flag + flag, (0 < k < 3) + flag
+    return derived, (not x) + (not x), flag + flag, -flag, twice, bool(x) + bool(x)
 
 
 def extremes(x):

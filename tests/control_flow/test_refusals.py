@@ -71,6 +71,9 @@ CHANGES = [
     (None, lambda _: np.random.rand(), "`np.random`"),
     (registry, lambda o: o().append(1), "`thing.*`"),
     (threading.local(), lambda o: setattr(o, "value", 1), "`thing.value`"),
+    ({"a": []}.values(), lambda o: next(iter(o)).append(1), "`thing.*`"),
+    (jax.tree_util.Partial([].append), lambda o: o(1), "`thing`"),
+    (None, lambda _: globals().update(CALLS=CALLS + 1), "`CALLS`"),
     (None, count_call, "`CALLS`"),
     (None, lambda _: HISTORY.append(1), "`HISTORY`"),
     (counter(), lambda bump: bump(), "`calls`"),
@@ -122,6 +125,13 @@ def change_through_an_alias(x):
         chosen = b
     chosen[0] = 5.0
     return a[0]
+
+
+def change_of_a_chosen_array(x):
+    a, b = np.zeros(2), np.ones(2)
+    chosen = a if x > 0 else b  # here
+    a[0] = 5.0
+    return chosen
 
 
 def numpy_alias_updated_in_a_loop(x):
@@ -281,6 +291,7 @@ def array_condition(x):
         (pop_in_an_expression, "`terms` is changed"),
         (change_of_a_carried_dict, r"`state\['x'\]` is changed"),
         (change_through_an_alias, "which list `chosen` refers to"),
+        (change_of_a_chosen_array, "which ndarray"),
         (numpy_alias_updated_in_a_loop, "`total` is a NumPy array"),
         (order_of_keys, "order of the keys in `table`"),
         (shapes_disagree, r"`y` holds float32\[3\] on one side .* float32\[2\]"),

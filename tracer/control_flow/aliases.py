@@ -18,12 +18,13 @@ class Copy:
         self.value, self.name, self.where, self.lost_order = value, name, where, lost_order
         self.is_shared = originals is not None
         watched = (value, *originals) if originals is not None else ()
+        self._kind = type(originals[0] if originals else value).__name__
         self._states = [(part, parts_of(part)) for part in watched]
 
     def __call__(self) -> None:
         if any(first_change(before, parts_of(part)) is not None for part, before in self._states):
             raise refusal(
-                f"This traced condition decides which {type(self.value).__name__} {self.name}"
+                f"This traced condition decides which {self._kind} {self.name}"
                 " refers to, and one of them is changed in place afterwards.",
                 "Make a changed copy instead, such as {**old, key: value} or [*old, item].",
                 self.where,

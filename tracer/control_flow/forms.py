@@ -48,6 +48,7 @@ class Slot:
     aval: Any
     origins: frozenset[type]
     index: int | None = dataclasses.field(default=None, compare=False)  # Among the path's outputs.
+    originals: tuple = dataclasses.field(default=(), compare=False)  # NumPy arrays that it may be.
 
 
 @dataclasses.dataclass(eq=False)
@@ -134,7 +135,8 @@ def _expanded(form: Form) -> Form:
     if not isinstance(form, Known):
         return form
     if _is_array(form.value):
-        return Slot(jax.typeof(form.value), stand_ins.origins_of(form.value))
+        originals = (form.value,) if isinstance(form.value, np.ndarray) else ()
+        return Slot(jax.typeof(form.value), stand_ins.origins_of(form.value), None, originals)
     return _open(form.value) or form
 
 
@@ -168,7 +170,7 @@ def join(first: Form, second: Form, if_unbound: str) -> Form:
         return first
     x, y = _expanded(first), _expanded(second)
     if isinstance(x, Slot) and isinstance(y, Slot):
-        return Slot(_promoted(x, y), x.origins | y.origins)
+        return Slot(_promoted(x, y), x.origins | y.origins, None, x.originals + y.originals)
     if isinstance(x, Tree) and isinstance(y, Tree) and x.definition == y.definition:
         children = [join(*pair, "") for pair in zip(x.children, y.children)]
         shared = [tree.originals for tree in (x, y) if tree.originals is not None]
@@ -271,7 +273,10 @@ def _cast(value: Any, aval: Any) -> Any:
 def build(form: Form, arrays: Iterator[Any], name: str, where: str) -> Any:
     """The value of this form, for the variable `name` and the traced condition at `where`."""
     if isinstance(form, Slot):
-        return stand_ins.mark(next(arrays), form.origins)
+        array = stand_ins.mark(next(arrays), form.origins)
+        if form.originals:
+            aliases.record(aliases.Copy(array, form.originals, name, where, lost_order=False))
+        return array
     if isinstance(form, MaybeBound):
         is_bound = build(form.is_bound, arrays, name, where)
         return MaybeBound(is_bound, build(form.value, arrays, name, where), form.cause)

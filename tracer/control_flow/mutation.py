@@ -17,7 +17,7 @@ import random
 import sys
 import threading
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, MappingView
 from types import (
     BuiltinMethodType,
     CellType,
@@ -118,6 +118,8 @@ class Watch:
             self._pending.append((cell, (None, "{}", name)))
         if is_users_function(function):
             names = _names_in(function.__code__)
+            if "globals" in names:
+                names |= function.__globals__.keys() - {"__builtins__"}
             self._names |= names
             self._watch_globals(function.__globals__, names)
             imported = (sys.modules[name] for name in names if name in sys.modules)
@@ -158,7 +160,10 @@ def _spell(place: Any) -> str:
 
 
 def _names_in(code: CodeType) -> set[str]:
-    return {name for part in nested_code(code) for name in part.co_names}
+    """The names that the code uses, with its strings, which may be for getattr or globals()."""
+    parts = list(nested_code(code))
+    strings = {text for part in parts for text in part.co_consts if type(text) is str}
+    return strings.union(*(part.co_names for part in parts))
 
 
 def _unnamed(*values: Any) -> Parts:
@@ -179,6 +184,8 @@ def parts_of(value: Any) -> Parts | None:
         return _unnamed(value.__self__, value.__func__)
     if isinstance(value, BuiltinMethodType | MethodWrapperType):
         return _unnamed(value.__self__)
+    if isinstance(value, functools.partial):
+        return _unnamed(value.func, value.args, value.keywords)
     if isinstance(value, type):
         return [part for base in users_classes(value) for part in _class_attributes(base)] or None
 
@@ -229,13 +236,13 @@ def _contents(value: Any) -> Parts:
         return _unnamed(hash((value.shape, data)), *objects)
     if isinstance(value, bytearray | array.array | memoryview):
         return _unnamed(hash(bytes(value)))
-    if isinstance(value, functools.partial):
-        return _unnamed(value.func, value.args, value.keywords)
     if isinstance(value, threading.local):
         return _attributes(vars(value))
     if isinstance(value, contextvars.ContextVar):
         return _unnamed(value.get(_MISSING))
-    if isinstance(value, (property, staticmethod, classmethod, MappingProxyType, _MEMOISED)):
+    if isinstance(
+        value, (property, staticmethod, classmethod, MappingProxyType, MappingView, _MEMOISED)
+    ):
         return _unnamed(*gc.get_referents(value))
     if isinstance(value, io.IOBase):
         with contextlib.suppress(OSError, ValueError):

@@ -13,6 +13,7 @@ from anfgrad.tracer.control_flow.session import Site
 from anfgrad.tracer.control_flow.syntax import call, load, placed, thunk
 
 RUNTIME = "<anfgrad runtime>"
+_LEFT, _RIGHT = "<left>", "<right>"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,10 +80,13 @@ class ExpressionRewriter(ast.NodeTransformer):
         return node
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
-        if isinstance(node.op, ast.Add | ast.Sub):
+        if isinstance(node.op, ast.Add | ast.Sub | ast.Mult):
             node.left, node.right = self._through("number", node.left), self.visit(node.right)
             return node
         self.generic_visit(node)
+        if isinstance(node.op, ast.BitAnd | ast.BitOr | ast.BitXor):
+            operation = self._like_operands(ast.BinOp(load(_LEFT), node.op, load(_RIGHT)))
+            return placed(_applied(operation, node.left, node.right), node)
         if isinstance(node.op, ast.Pow) and not isinstance(node.right, ast.Constant):
             return placed(self.runtime("power", self.site(node), node.left, node.right), node)
         return node
@@ -100,19 +104,18 @@ class ExpressionRewriter(ast.NodeTransformer):
         if len(node.ops) == 1 and isinstance(node.ops[0], ast.Is | ast.IsNot):
             return self._identity_test(node)
         self.generic_visit(node)
-        if len(node.ops) == 1 or not deferred:
+        if len(node.ops) > 1 and not deferred:
             return node
         # a < b < c is (lambda left, right: left < right and right < c)(a, b), and so on.
-        left, right = "<left>", "<right>"
-        result: ast.expr = ast.Compare(load(right), node.ops[-1:], node.comparators[-1:])
-        for index in reversed(range(len(node.ops) - 1)):
-            link = ast.Compare(load(left), [node.ops[index]], [load(right)])
-            rest = self._short_circuit(node, ast.And(), [link, result])
-            first = load(right) if index else node.left
-            result = call(
-                ast.Lambda(syntax.parameters(left, right), rest), first, node.comparators[index]
-            )
-        return placed(result, node)
+        result: ast.expr | None = None
+        for index, op in reversed(list(enumerate(node.ops))):
+            link = self._like_operands(ast.Compare(load(_LEFT), [op], [load(_RIGHT)]))
+            body = self._short_circuit(node, ast.And(), [link, result]) if result else link
+            result = _applied(body, load(_RIGHT) if index else node.left, node.comparators[index])
+        return placed(result or node, node)
+
+    def _like_operands(self, operation: ast.expr) -> ast.expr:
+        return self.runtime("like_operands", operation, load(_LEFT), load(_RIGHT))
 
     def _identity_test(self, node: ast.Compare) -> ast.AST:
         text = ast.Constant(ast.unparse(node))
@@ -173,3 +176,7 @@ class ExpressionRewriter(ast.NodeTransformer):
 
     def visit_arg(self, node: ast.arg) -> Any:
         return node  # Annotations stay as they are written.
+
+
+def _applied(body: ast.expr, left: ast.expr, right: ast.expr) -> ast.expr:
+    return call(ast.Lambda(syntax.parameters(_LEFT, _RIGHT), body), left, right)

@@ -27,7 +27,7 @@ from anfgrad.tracer.control_flow.session import (
     refusal,
     under_traced_condition,
 )
-from anfgrad.tracer.control_flow.stand_ins import Tracer, number
+from anfgrad.tracer.control_flow.stand_ins import Tracer, like_operands, number
 
 __all__ = [
     "endless_loop",
@@ -35,6 +35,7 @@ __all__ = [
     "for_loop",
     "formatted",
     "iterated",
+    "like_operands",
     "negation",
     "number",
     "proceed",

@@ -50,8 +50,16 @@ def is_python_number(value: object) -> bool:
     return bool(active.session and active.session.has_staged and aval.weak_type and not aval.shape)
 
 
+def like_operands(result: Any, *operands: Any) -> Any:
+    """The result of a comparison, or of & | ^, which between Python's values is Python's bool."""
+    if isinstance(result, Tracer) and result.dtype == bool and not is_chosen(result):
+        pythons = (type(side) in PYTHON_NUMBERS or is_python_number(side) for side in operands)
+        return mark(result, frozenset([bool])) if all(pythons) else result
+    return result
+
+
 def number(value: Any) -> Any:
-    """An operand of + or -. Python's True + True is 2, where JAX's is True."""
+    """An operand of arithmetic. Python's True + True is 2, where JAX's is True."""
     return value * 1 if bool in _origins.get(id(value), ()) and value.dtype == bool else value
 
 

@@ -1,0 +1,108 @@
+"""Python control flow against handwritten lax, and loop gradients against Equinox's.
+
+Both loop gradients keep the same number of checkpoints, and learn the trip count at run time.
+Memory is XLA's own analysis of the compiled gradient, which the trip count does not enter.
+"""
+
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import equinox.internal as eqxi
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+import anfgrad as ag
+from anfgrad.ad.while_loop import CHECKPOINTS
+from benchmarks.command import Command, Report, positive, target
+from benchmarks.measure import SAMPLE_SECONDS
+
+
+def relax(x: jax.Array, w: jax.Array) -> jax.Array:
+    return x + 1e-3 * jnp.tanh(w - x)
+
+
+def python_if(x: jax.Array, w: jax.Array) -> jax.Array:
+    for _ in range(8):
+        x = jnp.tanh(x @ w) if x.sum() > 0 else jnp.sin(x @ w.T)
+    return x
+
+
+def lax_if(x: jax.Array, w: jax.Array) -> jax.Array:
+    for _ in range(8):
+        x = lax.cond(x.sum() > 0, lambda x: jnp.tanh(x @ w), lambda x: jnp.sin(x @ w.T), x)
+    return x
+
+
+def python_while(w: jax.Array, trips: jax.Array) -> jax.Array:
+    x, trip = jnp.zeros_like(w), 0
+    while trip < trips:
+        x, trip = relax(x, w), trip + 1
+    return x.sum()
+
+
+def lax_while(w: jax.Array, trips: jax.Array, loop: Callable = lax.while_loop) -> jax.Array:
+    start = jnp.zeros_like(w), 0
+    return loop(lambda c: c[1] < trips, lambda c: (relax(c[0], w), c[1] + 1), start)[0].sum()
+
+
+def median_seconds(calls: dict[str, Callable[[], Any]], rounds: int) -> dict[str, float]:
+    """Times the calls in turn, so that drift in the machine's speed falls on all alike."""
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(rounds + 1):  # The first round compiles.
+        for name, call in calls.items():
+            start, count = time.perf_counter(), 0
+            while (elapsed := time.perf_counter() - start) < SAMPLE_SECONDS or not count:
+                jax.block_until_ready(call())
+                count += 1
+            samples[name].append(elapsed / count)
+    return {name: statistics.median(times[1:]) for name, times in samples.items()}
+
+
+def main(argv: list[str] | None = None) -> None:
+    command = Command("benchmarks.control_flow", __doc__)
+    command.add_rounds()
+    command.add_argument("--trips", type=positive, default=10_000, help="(default: %(default)s)")
+    command.add_argument("--floats", type=positive, default=4096, help="(default: %(default)s)")
+    options = command.parse_args(argv)
+    report = Report(options)
+
+    square = jax.random.normal(jax.random.key(0), (256, 256)) / 16
+    w = jax.random.normal(jax.random.key(1), (options.floats,))
+    trips, more_trips = jnp.int32(options.trips), jnp.int32(10 * options.trips)
+    checkpointed = partial(eqxi.while_loop, kind="checkpointed", checkpoints=CHECKPOINTS)
+    ours = ag.compile(ag.grad(python_while))
+    equinox = jax.jit(jax.grad(partial(lax_while, loop=checkpointed)))
+    pairs = {
+        "if": (ag.compile(python_if), jax.jit(lax_if), (square, square)),
+        "while": (ag.compile(python_while), jax.jit(lax_while), (w, trips)),
+        "gradient": (ours, equinox, (w, trips)),
+    }
+    calls = {"gradient, 10x the trips": partial(ours, w, more_trips)}
+    for name, (converted, baseline, args) in pairs.items():
+        np.testing.assert_allclose(converted(*args), baseline(*args), rtol=1e-3, atol=1e-4)
+        calls |= {name: partial(converted, *args), f"{name} baseline": partial(baseline, *args)}
+    seconds = median_seconds(calls, options.rounds)
+    report.table("times", [{"case": n, "ms": 1e3 * s} for n, s in sorted(seconds.items())])
+
+    def against_baseline(name: str) -> float:
+        return seconds[name] / seconds[f"{name} baseline"]
+
+    growth = seconds["gradient, 10x the trips"] / seconds["gradient"]
+    memory = ours.explain(w, more_trips).peak_bytes / ours.explain(w, trips).peak_bytes
+    targets = [
+        target("time of if / lax.cond", against_baseline("if"), at_most=1.05),
+        target("time of while / lax.while_loop", against_baseline("while"), at_most=1.05),
+        target("time of gradient / Equinox", against_baseline("gradient"), at_most=1.1),
+        target("time of gradient at 10x the trips", growth, at_most=15),
+        target("memory of gradient at 10x the trips", memory, at_most=1),
+    ]
+    report.table("targets", targets)
+
+
+if __name__ == "__main__":
+    main()

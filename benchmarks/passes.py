@@ -56,6 +56,8 @@ def compile_random(nodes: int, budgeted: bool) -> Row:
         activations = sum(BATCH * weight.shape[1] * weight.dtype.itemsize for weight in weights)
         budget = tree_bytes((weights, batch, weights)) + activations
     row = compilation_row(ag.compile(step, memory_budget=budget), weights, batch)
+    if budgeted and not row["planning s"]:
+        raise RuntimeError("The report has no recompute stage, so planning was not timed.")
     return {"nodes": count_nodes(layers), "budgeted": budgeted} | row
 
 
@@ -74,8 +76,8 @@ def main(argv: list[str] | None = None) -> None:
     passes = plain["passes s"] * 50_000 / plain["nodes"]
     planning = planned["planning s"] * 20_000 / planned["nodes"]
     verdicts = [
-        target("seconds of passes for 50,000 nodes", passes, at_most=5),
-        target("seconds of planning for 20,000 nodes", planning, at_most=3),
+        target("seconds of passes, scaled to 50,000 nodes", passes, at_most=5),
+        target("seconds of planning, scaled to 20,000 nodes", planning, at_most=3),
     ]
     report.table("targets", verdicts)
 

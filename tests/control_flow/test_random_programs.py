@@ -14,7 +14,7 @@ from tests.control_flow.programs import program
 from tests.control_flow.support import load
 
 FIRST = int(os.environ.get("ANFGRAD_FIRST_SEED", "0"))
-COUNT = int(os.environ.get("ANFGRAD_PROGRAMS", "16"))
+COUNT = int(os.environ.get("ANFGRAD_PROGRAMS", "25"))
 
 
 @pytest.mark.parametrize("seed", range(FIRST, FIRST + COUNT))

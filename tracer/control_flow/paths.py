@@ -158,7 +158,11 @@ def _explain(error: Exception, session: Session, site: Site, watch: Watch) -> No
         session.escaped = error
         return
     if isinstance(error, RecursionError):
-        raise _recursion(site) from None
+        raise refusal(
+            "Traced conditions are nested here beyond Python's recursion limit. Each elif nests.",
+            "Use separate ifs that return, or lax.switch; write a recursion as a while loop.",
+            site.where,
+        ) from None
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     if type(error).__name__ == "TraceContextError":  # Flax NNX stops the change before we see it.
         owners = (frame.f_locals.get("self") for frame in reversed(frames))

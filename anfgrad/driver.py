@@ -1,5 +1,7 @@
-"""The one loop across the folders: optimise, partition, compile and measure."""
+"""The one loop across the folders: plan, partition, compile, measure, and plan again."""
 
+import logging
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,35 +10,153 @@ from typing import Any
 import jax.numpy as jnp
 
 from anfgrad.backend_xla.build import Boundary, build_schedule
-from anfgrad.backend_xla.device import machine_of
+from anfgrad.backend_xla.device import free_bytes, machine_of
 from anfgrad.backend_xla.kernels import KernelCache
 from anfgrad.backend_xla.schedule import Schedule
+from anfgrad.budget import Budget, show_bytes
+from anfgrad.findings import budget_advice
 from anfgrad.ir.carrier import with_tokens, without_tokens
+from anfgrad.ir.cost import Costs, total_bytes
+from anfgrad.ir.errors import MemoryBudgetError
 from anfgrad.ir.evaluator import Interpreter, with_weak_type
-from anfgrad.ir.graph import Graph
+from anfgrad.ir.graph import Graph, selected
 from anfgrad.ir.types import TOKEN
-from anfgrad.passes.pipeline import Context, Stage, optimise
+from anfgrad.passes.chunk import Chunked
+from anfgrad.passes.memory import MemoryModel
+from anfgrad.passes.pipeline import Context, Stage, complete, optimise, prepare
+from anfgrad.passes.recompute.planner import Plan
+from anfgrad.tracer.context import settings
+
+logger = logging.getLogger("anfgrad")
+
+_MOST_ATTEMPTS = 6
+# A plan that leaves more than this share of the working memory unused is worth another attempt.
+_SLACK = 0.15
 
 
 @dataclass(frozen=True)
 class Program:
+    graph: Graph  # As the passes left it.
     schedule: Schedule
+    peak_bytes: int
+    plan: Plan
+    chunked: list[Chunked]
+    costs: Costs
     stages: list[Stage]
-    xla_seconds: float
+    xla_seconds: float  # Of every attempt up to this one.
+    budget: Budget
 
 
-def compile_graph(graph: Graph, boundary: Boundary, cache: KernelCache, budget: Any) -> Program:
-    context = Context(machine_of(boundary.device()))
-    optimised = optimise(graph, context)
-    start = time.perf_counter()
-    schedule = build_schedule(optimised, boundary, context.costs, cache, run_ahead=True)
-    return Program(schedule, context.stages, time.perf_counter() - start)
+def compile_graph(graph: Graph, boundary: Boundary, cache: KernelCache, budget: Budget) -> Program:
+    search = _Search(graph, boundary, cache, budget)
+    if budget == "min":
+        return search.smallest()
+    if budget is not None:
+        return search.fit(budget)
+    free = free_bytes(boundary.device())
+    if free is None:
+        return search.attempt(math.inf)
+    # The arguments are on the device already. Far past the limit, XLA may fail even to compile.
+    room = free + search.argument_bytes
+    optimised = search.optimise(math.inf)
+    if MemoryModel().of_graph(optimised) <= 2 * free:
+        fastest = search.build(optimised, run_ahead=True)
+        if fastest.peak_bytes <= room:
+            return fastest
+    logger.warning(
+        "%s does not fit in the device's %s of free memory, so it is planned with recomputation.",
+        graph.name,
+        show_bytes(free),
+    )
+    return search.fit(room)
+
+
+class _Search:
+    """The planner's model of memory is only a guide, so each plan is compiled and measured."""
+
+    def __init__(
+        self, graph: Graph, boundary: Boundary, cache: KernelCache, budget: Budget
+    ) -> None:
+        self.boundary, self.cache, self.budget = boundary, cache, budget
+        self.context = Context(machine_of(boundary.device()))
+        self.prepared = prepare(graph, self.context)
+        self.first_stages = self.context.stages
+        self.attempts: dict[float, Program] = {}  # These also keep their executables in the cache.
+        self.xla_seconds = 0.0
+        params = [param for param in graph.params if param.type is not TOKEN]
+        self.argument_bytes = total_bytes((*params, *graph.arrays))
+        results = total_bytes(set(graph.outputs).difference(params))
+        self.result_bytes = max(0, results - total_bytes(selected(params, boundary.donated)))
+
+    def optimise(self, allowance: float) -> Graph:
+        self.context.stages = list(self.first_stages)
+        self.context.start_plan(allowance)
+        return complete(self.prepared, self.context)
+
+    def build(self, graph: Graph, *, run_ahead: bool) -> Program:
+        context, start = self.context, time.perf_counter()
+        schedule = build_schedule(
+            graph, self.boundary, context.costs, self.cache, run_ahead=run_ahead
+        )
+        self.xla_seconds += time.perf_counter() - start
+        return Program(
+            graph,
+            schedule,
+            schedule.peak_bytes,
+            context.plan,
+            context.chunked,
+            context.costs,
+            context.stages,
+            self.xla_seconds,
+            self.budget,
+        )
+
+    def attempt(self, allowance: float) -> Program:
+        if allowance not in self.attempts:
+            is_free = self.budget is None and allowance == math.inf
+            self.attempts[allowance] = self.build(self.optimise(allowance), run_ahead=is_free)
+        return self.attempts[allowance]
+
+    def smallest(self) -> Program:
+        """On a small step, fences can cost more than recomputation saves."""
+        return min(self.attempt(math.inf), self.attempt(0), key=lambda p: p.peak_bytes)
+
+    def fit(self, budget: int) -> Program:
+        fixed = self.argument_bytes + self.result_bytes
+        allowance: float = max(budget - fixed, 0)
+        fitting, too_much = None, math.inf
+        for count in range(1, _MOST_ATTEMPTS + 1):
+            program = self.attempt(allowance)
+            plan, spare = program.plan, budget - program.peak_bytes
+            used = plan.peak or allowance
+            if spare >= 0:
+                fitting = program
+                more = min(max(allowance, used + spare), (allowance + too_much) / 2)
+                if plan.is_fastest or more <= (1 + _SLACK) * allowance or count > 2:
+                    break
+                allowance = more
+            elif fitting or plan.is_smallest:
+                break
+            else:
+                # The excess may be an error in the model's scale, or something that it leaves out.
+                too_much, margin = used, 1 - 0.03 * count
+                scaled = used * (budget - fixed) / max(program.peak_bytes - fixed, 1)
+                allowance = max(min(scaled, used) * margin, (used + spare) * margin, 0)
+        if fitting is None:
+            fitting = self.attempt(0)
+        if fitting.peak_bytes > budget:
+            fitting = self.smallest()
+        if fitting.peak_bytes > budget:
+            message = budget_advice(fitting.graph, budget, fitting.peak_bytes, fixed)
+            raise MemoryBudgetError(message, fitting.peak_bytes)
+        return fitting
 
 
 def compile_eager(graph: Graph, shardings: Sequence[Any]) -> Schedule:
     """For one of our transforms that is called outside `compile`."""
     types = [type for type in graph.output_types if type is not TOKEN]
-    boundary = Boundary([False] * len(shardings), shardings, types, [None] * len(types), {}, None)
+    unplaced = [None] * len(types)
+    boundary = Boundary([False] * len(shardings), shardings, types, unplaced, {}, settings())
     return compile_graph(graph, boundary, KernelCache(), None).schedule
 
 
@@ -45,8 +165,7 @@ def interpret_graph(graph: Graph, boundary: Boundary) -> Callable[[Sequence[Any]
 
     def run(arrays: Sequence[Any]) -> list[Any]:
         results = Interpreter().run(optimised, with_tokens(arrays, optimised.param_types))
-        return list(
-            map(with_weak_type, map(jnp.asarray, without_tokens(results)), boundary.result_types)
-        )
+        arrays = [jnp.asarray(result) for result in without_tokens(results)]
+        return list(map(with_weak_type, arrays, boundary.result_types))
 
     return run

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
+from anfgrad.budget import Budget, read_budget
 from anfgrad.ir.errors import CompileError
 from anfgrad.ir.source import here
 
@@ -19,7 +20,7 @@ _INSTEAD = {
 
 @dataclass(frozen=True)
 class Options:
-    memory_budget: int | str | None = None
+    memory_budget: Budget = None
     static_argnums: int | Iterable[int] = ()
     static_argnames: str | Iterable[str] = ()
     donate_argnums: int | Iterable[int] = ()
@@ -35,7 +36,7 @@ class Options:
         for name in keywords.keys() - set(known):
             step = _INSTEAD.get(name, f"Its options are {', '.join(known)}.")
             raise CompileError(f"ag.compile has no option `{name}`.", step, here())
-        return cls(**keywords)
+        return cls(**{**keywords, "memory_budget": read_budget(keywords.get("memory_budget"))})
 
     def for_any_arguments(self) -> Self:
         """The options that say nothing about a particular function's arguments or results."""

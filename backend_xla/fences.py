@@ -1,15 +1,11 @@
-"""Fences against XLA's fusion.
-
-XLA copies an elementwise producer into each fusion that reads it. Along a residual stream, every
-reader of the nth sum would then add up all n terms again, in time and in code.
-"""
+"""Fences that keep XLA's fusion and scheduling from undoing the passes' work."""
 
 from anfgrad.ir import ops
 from anfgrad.ir.builder import Builder, map_graphs, memoised
-from anfgrad.ir.cost import Machine
+from anfgrad.ir.cost import Machine, is_free
 from anfgrad.ir.families import ELEMENTWISE, VIEWS
-from anfgrad.ir.graph import Atom, Graph
-from anfgrad.ir.types import size
+from anfgrad.ir.graph import Atom, Graph, Var, types_of
+from anfgrad.ir.types import is_array, size
 
 # How many full-size arrays a value with several readers may be computed from. Accelerators' fusion
 # passes weigh the copies themselves, so there only chains that would swell the code are cut.
@@ -19,6 +15,10 @@ _SMALLEST = 1024
 
 
 def fence_long_chains(graph: Graph, machine: Machine) -> Graph:
+    """XLA copies an elementwise producer into each fusion that reads it.
+
+    Along a residual stream, every reader of the nth sum would then add up all n terms again.
+    """
     limit = _MOST_SOURCES.get(machine.platform, _MOST_SOURCES_ELSEWHERE)
 
     def rebuild(graph: Graph) -> Graph:
@@ -43,4 +43,37 @@ def fence_long_chains(graph: Graph, machine: Machine) -> Graph:
         return builder.finish_like(graph)
 
     rebuild_inner = memoised(rebuild)
+    return rebuild(graph)
+
+
+def fence_in_sequence(graph: Graph) -> Graph:
+    """Make each fenced call wait for all the work before it, not only for its own operands.
+
+    XLA's CPU scheduler is breadth-first and blind to memory. It would put off every layer's weight
+    gradients, and so hold on to all that they are computed from.
+    """
+
+    @memoised
+    def rebuild(graph: Graph) -> Graph:
+        if ops.Fence not in graph.features:
+            return graph
+        last_read = {atom: i for i, node in enumerate(graph.nodes) for atom in node.inputs}
+        last_read.update(dict.fromkeys(graph.outputs, len(graph.nodes)))
+        builder = Builder(share=False)
+        recent: list[Atom] = []
+        for i, node in enumerate(graph.nodes):
+            if isinstance(node.op, ops.Call) and ops.Fence in node.op.features:
+                waiting = [x for x in recent if last_read.get(x, i) > i and x not in node.inputs]
+                operands = [x for x in dict.fromkeys(node.inputs) if isinstance(x, Var)]
+                if waiting:
+                    held = [atom for atom in (*operands, *waiting) if is_array(atom.type)]
+                    passed = builder.emit(
+                        ops.Fence(), builder.read(held), types_of(held), node.source
+                    )
+                    builder.replace(held, passed)
+                recent = []
+            builder.copy(node, map_graphs(node.op, rebuild))
+            recent += () if is_free(node) else node.outputs
+        return builder.finish_like(graph)
+
     return rebuild(graph)

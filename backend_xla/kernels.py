@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 
+from anfgrad.backend_xla.fences import fence_in_sequence
 from anfgrad.ir.evaluator import Evaluator, with_weak_type
 from anfgrad.ir.graph import Graph
 from anfgrad.ir.types import Type
@@ -60,8 +61,10 @@ class KernelCache:
 
 
 def lower(spec: KernelSpec) -> jax.stages.Lowered:
+    graph = fence_in_sequence(spec.graph)
+
     def run(*args: Any) -> list[Any]:
-        return list(map(with_weak_type, Evaluator().run(spec.graph, args), spec.output_types))
+        return list(map(with_weak_type, Evaluator().run(graph, args), spec.output_types))
 
     run.__name__ = spec.graph.name
     jitted = jax.jit(

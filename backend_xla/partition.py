@@ -18,6 +18,8 @@ from anfgrad.ir.types import TOKEN, Type, strong
 
 # Launches may take this share of a step's time.
 _DISPATCH_SHARE = 0.2
+# And this share, where one executable would take XLA many seconds.
+_DISPATCH_SHARE_IF_HUGE, _HUGE = 0.6, 3000
 # Sharing must spare XLA at least this many nodes.
 _FEWEST_SPARED_NODES = 100
 
@@ -55,7 +57,8 @@ def partition(graph: Graph, costs: Costs, *, may_split: bool) -> list[Part]:
         kernels = _worth_launching(graph, costs)
     runs: list[list[Node]] = []
     for is_kernel, nodes in itertools.groupby(graph.nodes, lambda node: id(node) in kernels):
-        runs += [[node] for node in nodes] if is_kernel else [list(nodes)]
+        run = list(nodes)
+        runs += [[node] for node in run] if is_kernel else [run]
     last_reader = {atom: i for i, run in enumerate(runs) for node in run for atom in node.inputs}
     last_reader.update(dict.fromkeys(graph.outputs, len(runs)))
     parts = []
@@ -79,7 +82,8 @@ def _worth_launching(graph: Graph, costs: Costs) -> set[int]:
     spared = sum(
         (n - 1) * sum(len(g.nodes) for g in op.graphs[0].walk()) for op, n in counts.items()
     )
-    affordable = len(calls) * dispatch <= _DISPATCH_SHARE * costs.seconds(graph.nodes)
+    share = _DISPATCH_SHARE_IF_HUGE if spared >= _HUGE else _DISPATCH_SHARE
+    affordable = len(calls) * dispatch <= share * costs.seconds(graph.nodes)
     return set(map(id, calls)) if affordable and spared >= _FEWEST_SPARED_NODES else set()
 
 

@@ -1,7 +1,7 @@
 """Rough costs of nodes. They only rank choices: measurements have the last word on memory."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
 from anfgrad.ir import ops
@@ -12,6 +12,8 @@ from anfgrad.ir.types import nbytes, size
 # A `while` is costed as if it took this many trips.
 _ASSUMED_TRIPS = 16
 _TRANSCENDENTAL_FLOPS = 16
+# However small a node is, this many cost about as much as one launch.
+_NODES_IN_A_DISPATCH = 64
 _MOVES = frozenset(
     ["concatenate", "stack", "pad", "gather", "dynamic_slice", "dynamic_update_slice"]
 )
@@ -27,6 +29,7 @@ class Machine:
     bandwidth: float  # Bytes a second.
     keep_price: float  # The seconds that it costs to keep one byte for the backward pass.
     dispatch: float  # The seconds that it costs to launch one executable.
+    chunk_bytes: float = math.inf  # Larger values are faster in slices, whatever the budget.
 
 
 def total_bytes(atoms: Iterable[Atom]) -> int:
@@ -60,16 +63,20 @@ class Costs:
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
         self._graphs: dict[Graph, tuple[float, float]] = {}
+        self._leaves: dict[Hashable, tuple[float, float]] = {}
 
     def seconds(self, nodes: Iterable[Node]) -> float:
-        return sum(self.of_node(node)[0] for node in nodes)
+        return self.of_nodes(nodes)[0]
 
-    def flops(self, nodes: Iterable[Node]) -> float:
-        return sum(self.of_node(node)[1] for node in nodes)
+    def of_nodes(self, nodes: Iterable[Node]) -> tuple[float, float]:
+        seconds = flops = 0.0
+        for more_seconds, more_flops in map(self.of_node, nodes):
+            seconds, flops = seconds + more_seconds, flops + more_flops
+        return seconds, flops
 
     def of_graph(self, graph: Graph) -> tuple[float, float]:
         if graph not in self._graphs:
-            self._graphs[graph] = self.seconds(graph.nodes), self.flops(graph.nodes)
+            self._graphs[graph] = self.of_nodes(graph.nodes)
         return self._graphs[graph]
 
     def of_node(self, node: Node) -> tuple[float, float]:
@@ -79,9 +86,16 @@ class Costs:
             repeats = getattr(op, "length", _ASSUMED_TRIPS if isinstance(op, ops.While) else 1)
             repeats *= 3 if isinstance(op, ops.J) else 1
             return seconds * repeats, flops * repeats
-        if not isinstance(op, ops.Prim) or is_free(node):
+        if not isinstance(op, ops.Prim):
             return 0.0, 0.0
-        machine, name = self.machine, op.name
+        key = (op, *[atom.type for atom in node.inputs])
+        if key not in self._leaves:
+            seconds, flops = (0.0, 0.0) if is_free(node) else self._of_leaf(node)
+            self._leaves[key] = seconds + self.machine.dispatch / _NODES_IN_A_DISPATCH, flops
+        return self._leaves[key]
+
+    def _of_leaf(self, node: Node) -> tuple[float, float]:
+        machine, name = self.machine, node.op.name
         written, elements = total_bytes(node.outputs), sum(size(v.type) for v in node.outputs)
         if name in ELEMENTWISE:  # It is fused, so it seldom touches memory.
             flops = elements * (_TRANSCENDENTAL_FLOPS if name in TRANSCENDENTAL else 1)

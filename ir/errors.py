@@ -14,3 +14,14 @@ class CompileError(TypeError):
 
 class InvalidGraphError(AssertionError):
     """A pass built an ill-formed graph. This is a fault in anfgrad, never in the user's program."""
+
+
+class MemoryBudgetError(MemoryError):
+    """No plan that was found fits the budget. `minimum_bytes` is a budget that does compile."""
+
+    def __init__(self, message: str, minimum_bytes: int) -> None:
+        super().__init__(message)
+        self.minimum_bytes = minimum_bytes
+
+    def __reduce__(self) -> tuple[type, tuple[str, int]]:
+        return type(self), (str(self), self.minimum_bytes)

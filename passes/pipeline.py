@@ -1,9 +1,10 @@
 """The pipeline: named passes, in named groups, in the order in which they run."""
 
+import math
 import os
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from anfgrad.ad.differentiator import Differentiator
 from anfgrad.ad.expand import expand_innermost
@@ -11,10 +12,14 @@ from anfgrad.ir import ops
 from anfgrad.ir.cost import Costs, Machine
 from anfgrad.ir.graph import Graph
 from anfgrad.ir.verifier import verify
+from anfgrad.passes.chunk import Chunked, chunk
 from anfgrad.passes.closures import lift_closures
 from anfgrad.passes.finalise import finalise, validate
+from anfgrad.passes.group import group_updates, open_lone_calls
 from anfgrad.passes.interfaces import prune, specialise_constants
+from anfgrad.passes.outline import outline, settle_custom_rules
 from anfgrad.passes.recompute.min_cut import ResidualChooser
+from anfgrad.passes.recompute.planner import Plan, Planner
 from anfgrad.passes.simplify import REWRITES, simplify
 
 _MOST_ROUNDS = 4
@@ -29,67 +34,101 @@ class Stage:
     graph: Graph
 
 
-@dataclass
 class Context:
-    """What the passes of one compilation share."""
+    """What the passes of one compilation share. `final` is false under an outer JAX transform."""
 
-    machine: Machine
-    final: bool = True  # False if an outer JAX transform will see the result.
-    stages: list[Stage] = field(default_factory=list)
-
-    def __post_init__(self) -> None:
-        self.costs = Costs(self.machine)
+    def __init__(self, machine: Machine, final: bool = True) -> None:
+        self.final = final
+        self.costs = Costs(machine)
         self.differentiator = Differentiator(ResidualChooser(self.costs), REWRITES)
+        self.planner = Planner(self.differentiator, self.costs)
+        self.stages: list[Stage] = []
+        self.start_plan(math.inf)
 
-
-Pass = Callable[[Graph, Context], Graph]
+    def start_plan(self, allowance: float) -> None:
+        """`allowance` is the working memory that gradients may use."""
+        self.allowance, self.plan = allowance, Plan()
+        self.chunked: list[Chunked] = []
 
 
 @dataclass(frozen=True)
 class Group:
     name: str
-    passes: dict[str, Pass]
+    passes: dict[str, Callable[[Graph, Context], Graph]]
     to_fixpoint: bool = False
+    only_if_final: bool = False
 
 
-def _plain(run: Callable[[Graph], Graph]) -> Pass:
-    return lambda graph, _: run(graph)
-
-
+OUTLINE = Group(
+    "outline",
+    {
+        "custom_rules": lambda g, _: settle_custom_rules(g),
+        "repeats": lambda g, c: outline(g, c.costs),
+    },
+    only_if_final=True,
+)
 OPT_A = Group(
     "opt_a",
     {
-        "specialise": _plain(specialise_constants),
-        "simplify": _plain(simplify),
-        "prune": _plain(prune),
+        "specialise": lambda g, _: specialise_constants(g),
+        "simplify": lambda g, _: simplify(g),
+        "prune": lambda g, _: prune(g),
     },
     to_fixpoint=True,
 )
-EXPAND = Group("expand", {"j": lambda g, context: expand_innermost(g, context.differentiator)})
+RECOMPUTE = Group(
+    "recompute", {"plan": lambda g, c: c.planner.plan(g, c.allowance, c.plan)}, only_if_final=True
+)
+EXPAND = Group("expand", {"j": lambda g, c: expand_innermost(g, c.differentiator)})
 OPT_B = Group(
     "opt_b",
-    {"finalise": _plain(finalise), "prune": _plain(prune), "lift_closures": _plain(lift_closures)},
+    {
+        "finalise": lambda g, _: finalise(g),
+        "prune": lambda g, _: prune(g),
+        "open_calls": lambda g, _: open_lone_calls(g),
+        "chunk": lambda g, c: chunk(
+            g, c.planner.chunk_bytes(g, c.allowance, c.plan), c.chunked.append
+        ),
+        "lift_closures": lambda g, _: lift_closures(g),
+    },
 )
-VALIDATE = Group("validate", {"verify": _plain(validate)})
+GROUP = Group(
+    "group",
+    {"updates": lambda g, _: group_updates(g), "specialise": lambda g, _: specialise_constants(g)},
+)
+VALIDATE = Group("validate", {"verify": lambda g, _: validate(g)})
 
-# These run once for each level of nested `J`, innermost first.
-FOR_EACH_ORDER = (EXPAND, OPT_A)
+
+def prepare(graph: Graph, context: Context) -> Graph:
+    """The part that no memory plan changes."""
+    return run([OUTLINE, OPT_A], graph, context)
+
+
+def expand(graph: Graph, context: Context) -> Graph:
+    """Plan and expand one level of `J` at a time, innermost first."""
+    while ops.J in graph.features:
+        graph = run([RECOMPUTE, EXPAND], graph, context)
+        graph = run([OUTLINE, OPT_A] if ops.J in graph.features else [OPT_A], graph, context)
+    return graph
+
+
+def complete(prepared: Graph, context: Context) -> Graph:
+    return run([OPT_B, GROUP, VALIDATE], expand(prepared, context), context)
 
 
 def differentiate(graph: Graph, context: Context) -> Graph:
     """The graph with no `J` left, and still fit to be differentiated by an outer transform."""
-    graph = run([OPT_A], graph, context)
-    while ops.J in graph.features:
-        graph = run(FOR_EACH_ORDER, graph, context)
-    return graph
+    return expand(prepare(graph, context), context)
 
 
 def optimise(graph: Graph, context: Context) -> Graph:
-    return run([OPT_B, VALIDATE], differentiate(graph, context), context)
+    return complete(prepare(graph, context), context)
 
 
 def run(groups: Sequence[Group], graph: Graph, context: Context) -> Graph:
     for group in groups:
+        if group.only_if_final and not context.final:
+            continue
         settled: dict[str, Graph] = {}
         for _ in range(_MOST_ROUNDS if group.to_fixpoint else 1):
             for name, run_pass in group.passes.items():

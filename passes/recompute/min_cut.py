@@ -22,6 +22,9 @@ _SOURCE, _SINK = 0, 1
 _INFINITE = 2**30
 # A kept value is one more buffer to pass, however small it is.
 _BYTES_FOR_A_BUFFER = 1024
+# Their rules find the winner by `x == result`. A rebuilt `x` may differ from the first in its last
+# bit, so the result is then rebuilt with it.
+_FOUND_BY_EQUALITY = frozenset({"reduce_max", "reduce_min"})
 
 
 class ResidualChooser:
@@ -41,6 +44,8 @@ class ResidualChooser:
 def _min_cut(joint: Joint, costs: Costs, price: float, loop: ops.Scan | None) -> list[int]:
     first_value = 2 + len(joint.forward)
     vertex: dict[Atom, int] = {}
+    made_at: dict[Atom, int] = {}
+    read_backward = dict.fromkeys(free_vars(joint.backward, joint.gradients))
     edges: list[tuple[int, int, float]] = []
 
     def value(var: Var, producer: int, share: float) -> None:
@@ -64,10 +69,13 @@ def _min_cut(joint: Joint, costs: Costs, price: float, loop: ops.Scan | None) ->
         else:
             edges.append((_SOURCE, at, costs.of_node(node)[0]))
         edges += [(vertex[var], at, np.inf) for var in set(variables) if var in vertex]
+        if node.op.name in _FOUND_BY_EQUALITY and node.outputs[0] in read_backward:
+            edges += [(at, made_at[var], np.inf) for var in variables if var in made_at]
+        made_at.update(dict.fromkeys(node.outputs, at))
         for output in node.outputs:
             if output.type is not TOKEN:
                 value(output, at, 0.5 if output in outputs else 1.0)
-    needed = [var for var in free_vars(joint.backward, joint.gradients) if var in vertex]
+    needed = [var for var in read_backward if var in vertex]
     if not needed:
         return []
     edges += [(vertex[var], _SINK, np.inf) for var in needed]

@@ -1,0 +1,170 @@
+"""Runs the producers and readers of very large values in slices, along an independent axis.
+
+It runs after differentiation, on plain primitives, so one mechanism serves the forward pass, the
+backward pass and inference. Where a loss and its gradient meet, they share one loop.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from anfgrad.ir import ops
+from anfgrad.ir.builder import Builder, map_graphs, memoised
+from anfgrad.ir.cost import total_bytes
+from anfgrad.ir.graph import Atom, Graph, Node, Var
+from anfgrad.ir.source import Source
+from anfgrad.ir.types import Type, nbytes
+from anfgrad.passes.chunk.loop import sliced
+from anfgrad.passes.chunk.region import Region, RegionFinder
+from anfgrad.passes.memory import materialised
+from anfgrad.passes.order import in_dependency_order
+
+# Slices thinner than this starve a matmul, unless there is no other axis.
+_THINNEST = 16
+
+
+class Chunked(NamedTuple):
+    """One large value that now exists only as slices."""
+
+    type: Type
+    axis: int
+    slices: int
+    source: Source
+
+
+def chunk(graph: Graph, limit: float, note: Callable[[Chunked], None] = lambda _: None) -> Graph:
+    """Slice each intermediate of more than `limit` bytes that can be, at any depth."""
+
+    @memoised
+    def rebuild(graph: Graph) -> Graph:
+        tried: set[Atom] = set()
+        while seed := _largest(graph, limit, tried):
+            tried.add(seed)
+            graph = _chunk_around(graph, seed, limit, tried, note)
+        builder = Builder(share=False)
+        for node in graph.nodes:
+            op = map_graphs(node.op, rebuild) or node.op
+            if isinstance(op, ops.Call) and op.mark is None:
+                builder.replace(node.outputs, builder.inline(op.graph, builder.read(node.inputs)))
+            else:
+                builder.copy(node, None if op is node.op else op)
+        return builder.finish_like(graph)
+
+    return rebuild(graph) if math.isfinite(limit) else graph
+
+
+def _largest(graph: Graph, limit: float, tried: set[Atom]) -> Var | None:
+    large = [
+        v for node in graph.nodes for v in node.outputs if nbytes(v.type) > limit and v not in tried
+    ]
+    if not large:
+        return None
+    stored = materialised(graph.nodes, graph.outputs).difference(graph.outputs)
+    return max((v for v in large if v in stored), key=lambda v: nbytes(v.type), default=None)
+
+
+def _slice_size(length: int, slices: int) -> int:
+    """A divisor of `length` if one is near, since a shorter last slice is compiled separately."""
+    most = max(1, length // slices)
+    return next((size for size in range(most, most // 2, -1) if length % size == 0), most)
+
+
+def _chunk_around(
+    graph: Graph, seed: Var, limit: float, tried: set[Atom], note: Callable[[Chunked], None]
+) -> Graph:
+    finder = RegionFinder(graph, limit)
+    stored = materialised(graph.nodes, graph.outputs)
+    slices = math.ceil(nbytes(seed.type) / limit)
+    choices = []
+    for axis, length in enumerate(seed.type.shape):
+        if length > 1 and (region := finder.around(seed, axis)):
+            size = _slice_size(length, slices)
+            loops = _loops(finder, region)
+            saved = total_bytes(region.inner & stored) * (1 - size / length)
+            whole = sum(
+                total_bytes(v for v in outputs if nbytes(v.type) > limit) for _, outputs in loops
+            )
+            if saved > whole:
+                choices.append(
+                    (
+                        _cost(finder, region, loops, size, axis == len(seed.type.shape) - 1),
+                        axis,
+                        size,
+                        region,
+                        loops,
+                    )
+                )
+    if not choices:
+        return graph
+    _, axis, size, region, loops = min(choices, key=lambda choice: choice[:2])
+    nodes = graph.nodes
+    note(
+        Chunked(
+            seed.type, axis, math.ceil(region.length / size), nodes[finder.producer[seed]].source
+        )
+    )
+    placed: dict[int, Node] = {i: node for i, node in enumerate(nodes) if i not in region.split_of}
+    for positions, outputs in loops:
+        steps = [(nodes[i], region.split_of[i]) for i in positions]
+        placed[max(finder.producer[v] for v in outputs)] = sliced(
+            steps, outputs, region.length, size
+        )
+        tried.update(outputs)
+    return Graph(
+        graph.params,
+        in_dependency_order([placed[i] for i in sorted(placed)]),
+        graph.outputs,
+        graph.name,
+    )
+
+
+Loop = tuple[list[int], list[Var]]
+
+
+def _loops(finder: RegionFinder, region: Region) -> list[Loop]:
+    """For each loop, the positions of its nodes, and the values that it must give whole."""
+    nodes, split_of, loop_of = finder.graph.nodes, region.split_of, region.loop_of
+    wanted: set[Atom] = set(finder.graph.outputs)
+    wanted.update(x for i, node in enumerate(nodes) if i not in split_of for x in node.inputs)
+    loops = []
+    for loop in sorted(set(loop_of.values()), reverse=True):
+        outputs = [
+            v
+            for i in sorted(loop_of)
+            if loop_of[i] == loop
+            for v in nodes[i].outputs
+            if v in wanted
+        ]
+        positions: set[int] = set()
+        pending = [finder.producer[v] for v in outputs]
+        while pending:
+            if (i := pending.pop()) in positions:
+                continue
+            positions.add(i)
+            for atom, axis in zip(nodes[i].inputs, split_of[i].inputs, strict=True):
+                made_at = finder.producer.get(atom, -1)
+                if finder.flows(atom, axis, split_of) and (
+                    atom in region.inner or loop_of[made_at] == loop
+                ):
+                    pending.append(made_at)
+                else:
+                    wanted.add(atom)
+        loops += [(sorted(positions), outputs)] if outputs else []
+    return loops
+
+
+def _cost(
+    finder: RegionFinder, region: Region, loops: list[Loop], size: int, is_last_axis: bool
+) -> float:
+    """Bytes moved: every slice reads the unsliced operands again, and adds to every sum."""
+    nodes, slices = finder.graph.nodes, region.length / size
+    cost = 0.0
+    for positions, _ in loops:
+        for i in positions:
+            node, split = nodes[i], region.split_of[i]
+            unsliced = [
+                x for x, axis in zip(node.inputs, split.inputs, strict=True) if axis is None
+            ]
+            cost += slices * total_bytes(unsliced)
+            cost += total_bytes(node.outputs) * (3 * slices if split.output is None else 1)
+    return cost * (2 if is_last_axis and size < _THINNEST else 1)

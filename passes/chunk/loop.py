@@ -1,0 +1,104 @@
+"""Builds the loop that runs some nodes slice by slice."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from anfgrad.ir import ops
+from anfgrad.ir.carrier import carry, types_of_values
+from anfgrad.ir.evaluator import Evaluator, bind
+from anfgrad.ir.graph import Atom, Graph, Node, Var, free_vars, types_of
+from anfgrad.ir.importer import trace
+from anfgrad.ir.types import Type
+from anfgrad.passes.chunk.axes import Split, sliced_op
+
+BODY_NAME = "chunk"
+
+
+def sliced(
+    steps: Sequence[tuple[Node, Split]], outputs: Sequence[Var], length: int, size: int
+) -> Node:
+    """A call that gives `outputs`, working through an axis of `length` in slices of `size`."""
+    nodes = tuple(node for node, _ in steps)
+    graph = Graph(free_vars(nodes), nodes, tuple(outputs))
+    axis_of: dict[Atom, int | None] = {
+        v: split.output for node, split in steps for v in node.outputs
+    }
+
+    def run(*args: Any) -> list[Any]:
+        def advance(totals: list[Any], start: Any, size: int) -> list[Any]:
+            parts = _Slice(steps, axis_of, start, size).run(graph, args)
+            return [
+                total + part if axis is None else _put(total, part, start, axis)
+                for total, part, axis in zip(totals, parts, map(axis_of.get, outputs), strict=True)
+            ]
+
+        totals = [
+            jnp.zeros(v.type.shape, _wide(v.type) if axis_of[v] is None else v.type.dtype)
+            for v in outputs
+        ]
+        whole = length // size * size
+        starts = jnp.arange(0, whole, size, dtype=np.int32)
+        totals, _ = lax.scan(
+            lambda totals, start: (advance(totals, start, size), None), totals, starts
+        )
+        if whole < length:
+            # The fence keeps XLA from running the last, shorter slice beside the loop.
+            held = [*args, *totals]
+            held = carry(ops.Fence(), held, types_of_values(held))
+            args, totals = tuple(held[: len(args)]), held[len(args) :]
+            totals = advance(totals, np.int32(whole), length - whole)
+        return [total.astype(v.type.dtype) for total, v in zip(totals, outputs, strict=True)]
+
+    looped = trace(run, types_of(graph.params), BODY_NAME)
+    return Node(ops.Call(looped), graph.params, tuple(outputs), nodes[0].source)
+
+
+def _wide(type: Type) -> Any:
+    return (
+        np.float32
+        if jnp.issubdtype(type.dtype, jnp.floating) and type.dtype.itemsize < 4
+        else type.dtype
+    )
+
+
+def _put(whole: Any, part: Any, start: Any, axis: int) -> Any:
+    return lax.dynamic_update_slice_in_dim(whole, part, start, axis, allow_negative_indices=False)
+
+
+class _Slice(Evaluator):
+    def __init__(
+        self,
+        steps: Sequence[tuple[Node, Split]],
+        made: dict[Atom, int | None],
+        start: Any,
+        size: int,
+    ) -> None:
+        self.split_of = {id(node): split for node, split in steps}
+        self.made, self.start, self.size = made, start, size
+
+    def apply(self, node: Node, args: list[Any]) -> list[Any]:
+        assert isinstance(node.op, ops.Prim)
+        split = self.split_of[id(node)]
+        op = sliced_op(node.op, split, self.size)
+        args = [
+            x
+            if axis is None or atom in self.made
+            else lax.dynamic_slice_in_dim(
+                x, self.start, self.size, axis, allow_negative_indices=False
+            )
+            for x, atom, axis in zip(args, node.inputs, split.inputs, strict=True)
+        ]
+        result = node.outputs[0].type
+        if split.output is None and _wide(result) != result.dtype:
+            if op.name == "reduce_sum":
+                args = [args[0].astype(np.float32)]
+            else:
+                op = op.with_params(preferred_element_type=np.dtype(np.float32))
+        if op.name == "iota" and op.params["dimension"] == split.output:
+            (offsets,) = bind(op.with_params(dtype=np.dtype(np.int32)), [])
+            return [(offsets + self.start).astype(result.dtype)]
+        return bind(op, args)

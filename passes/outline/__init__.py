@@ -1,0 +1,56 @@
+"""Finds repeated subgraphs with no annotation, and shares them."""
+
+from collections.abc import Callable
+
+from anfgrad.ad.custom import identify_rules
+from anfgrad.ad.expand import is_innermost_j
+from anfgrad.ir import ops
+from anfgrad.ir.builder import Builder, map_graphs, memoised
+from anfgrad.ir.cost import Costs
+from anfgrad.ir.graph import Graph
+from anfgrad.passes.outline.layers import share_repeats, unify_calls
+from anfgrad.passes.outline.slices import merge_slices
+
+
+def settle_custom_rules(graph: Graph) -> Graph:
+    """Every trace of a `custom_jvp` is another op. This lets equal ones, like two relus, be equal."""
+
+    @memoised
+    def rebuild(graph: Graph) -> Graph:
+        if ops.Custom not in graph.features:
+            return graph
+        builder = Builder(share=False)
+        for node in graph.nodes:
+            op = node.op
+            if isinstance(op, ops.Custom):
+                builder.replace(
+                    node.outputs, builder.inline(rebuild(op.graph), builder.read(node.inputs))
+                )
+            elif isinstance(op, ops.J):
+                builder.copy(node, identify_rules(op) if is_innermost_j(op) else None)
+            else:
+                builder.copy(node, map_graphs(op, rebuild))
+        return builder.finish_like(graph)
+
+    return rebuild(graph)
+
+
+def outline(graph: Graph, costs: Costs) -> Graph:
+    def rebuild(graph: Graph, within: Callable[[Graph], Graph], differentiated: bool) -> Graph:
+        builder = Builder(share=False)
+        for node in graph.nodes:
+            op = node.op
+            if isinstance(op, ops.Call) and op.mark is None:
+                builder.replace(
+                    node.outputs, builder.inline(within(op.graph), builder.read(node.inputs))
+                )
+            elif isinstance(op, ops.Custom):
+                builder.copy(node)
+            else:
+                builder.copy(node, map_graphs(op, under_j if isinstance(op, ops.J) else within))
+        graph = merge_slices(unify_calls(builder.finish_like(graph)))
+        return share_repeats(graph, costs, chained_only=not differentiated)
+
+    under_j: Callable[[Graph], Graph] = memoised(lambda inner: rebuild(inner, under_j, True))
+    outside: Callable[[Graph], Graph] = memoised(lambda inner: rebuild(inner, outside, False))
+    return rebuild(graph, outside, False)

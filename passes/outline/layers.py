@@ -1,0 +1,186 @@
+"""Shares the repeated runs of nodes in one graph, as cells or as a loop.
+
+Equal symbols only suggest a repeat. Each copy is then extracted from its own nodes, and copies are
+shared only if those graphs are equal, so a near miss can never get another's result.
+"""
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+
+import numpy as np
+
+from anfgrad.ir import effects, ops
+from anfgrad.ir.builder import Builder
+from anfgrad.ir.cost import Costs
+from anfgrad.ir.graph import Atom, Graph, Node, Op
+from anfgrad.ir.types import size
+from anfgrad.passes.extract import Liveness, as_call, extract
+from anfgrad.passes.outline.repeats import Repeat, find_repeats
+from anfgrad.passes.outline.roll import roll
+
+# Fewer nodes than this compile at once anyway.
+_FEWEST_SPARED_NODES = 24
+_FEWEST_TRIPS = 8
+# A time step is rolled until it is this many launches long, since its weights need no stacking.
+_LONGEST_TIME_STEP = 8
+
+
+def unify_calls(graph: Graph) -> Graph:
+    """Make marked calls share a graph where theirs differ only in scalar constants."""
+    families: dict[Op, dict[Op, tuple[Atom, ...]]] = defaultdict(dict)
+    calls = dict.fromkeys(n.op for n in graph.nodes if isinstance(n.op, ops.Call) and n.op.mark)
+    for op in calls if len(calls) > 1 else ():
+        general, arguments = extract(
+            op.graph.nodes, op.graph.outputs, op.graph.name, lift_scalars=True
+        )
+        families[op.with_graphs([general])][op] = arguments
+    shared = {
+        op: (general, arguments)
+        for general, family in families.items()
+        for op, arguments in family.items()
+        if len(family) > 1
+    }
+    if not shared:
+        return graph
+    nodes = []
+    for node in graph.nodes:
+        if isinstance(node.op, ops.Call) and node.op in shared:
+            general, arguments = shared[node.op]
+            # Equal graphs have their own variables, so the arguments are read by position.
+            own = next(op for op in families[general] if op == node.op).graphs[0].params
+            given: dict[Atom, Atom] = dict(zip(own, node.inputs, strict=True))
+            node = node._replace(op=general, inputs=tuple(given.get(x, x) for x in arguments))
+        nodes.append(node)
+    return Graph(graph.params, tuple(nodes), graph.outputs, graph.name)
+
+
+def share_repeats(graph: Graph, costs: Costs, *, chained_only: bool) -> Graph:
+    """With `chained_only`, each copy must feed the next, as layers do and `tree.map`s do not."""
+    if len(graph.nodes) < _FEWEST_SPARED_NODES:
+        return graph
+    finder = _Finder(graph, costs, chained_only)
+    builder, position = Builder(share=False), 0
+    for start, period, calls in sorted(finder.runs(), key=lambda run: run[0]):
+        for node in graph.nodes[position:start]:
+            builder.copy(node)
+        finder.emit(builder, start, period, calls)
+        position = start + period * len(calls)
+    if not position:
+        return graph
+    for node in graph.nodes[position:]:
+        builder.copy(node)
+    return builder.finish_like(graph)
+
+
+class _Finder:
+    def __init__(self, graph: Graph, costs: Costs, chained_only: bool) -> None:
+        self.graph, self.costs, self.chained_only = graph, costs, chained_only
+        self.liveness = Liveness(graph)
+
+    def symbols(self) -> np.ndarray:
+        """What follows a gradient is the optimizer, which `group` shares. It matches nothing."""
+        known: dict[Hashable, int] = {}
+        after_gradient: set[Atom] = set()
+        symbols = []
+        for i, (op, inputs, outputs, _) in enumerate(self.graph.nodes):
+            if ops.J in op.features or not after_gradient.isdisjoint(inputs):
+                after_gradient.update(outputs)
+                symbols.append(-1 - i)
+            elif effects.UNPORTABLE in op.features:
+                symbols.append(-1 - i)
+            else:
+                symbols.append(known.setdefault((op, *[x.type.shape for x in inputs]), len(known)))
+        return np.array(symbols, np.int64)
+
+    def runs(self) -> Iterator[tuple[int, int, list[Node]]]:
+        repeats = [r for r in find_repeats(self.symbols()) if _is_worth_it(r)]
+        crossing = self.liveness.crossing() if repeats else np.zeros(0)
+        taken = np.zeros(len(self.graph.nodes), bool)
+        for whole in repeats:
+            free = np.concatenate([[False], ~taken[whole.start : whole.stop], [False]])
+            for start, stop in (
+                np.flatnonzero(np.diff(free)).reshape(-1, 2) + whole.start
+            ).tolist():
+                repeat = Repeat(start, stop, whole.period)
+                if _is_worth_it(repeat):
+                    start, count = _alignment(repeat, crossing)
+                    if calls := self.calls(start, repeat.period, count):
+                        taken[start : start + repeat.period * count] = True
+                        yield start, repeat.period, calls
+
+    def calls(self, start: int, period: int, count: int) -> list[Node]:
+        nodes, last_read = self.graph.nodes, self.liveness.last_read
+        first = nodes[start : start + period]
+        in_cells = self.costs.seconds(node for node in first if isinstance(node.op, ops.Call))
+        seconds = self.costs.seconds(first)
+        is_small = seconds < self.costs.machine.dispatch
+        if in_cells > seconds / 2 >= self.costs.machine.dispatch / 2 or (
+            is_small and count < _FEWEST_TRIPS
+        ):
+            return []
+        if self.chained_only and not _feeds(first, nodes[start + period : start + 2 * period]):
+            return []
+        starts = range(start, start + period * count, period)
+        # Every copy returns what any copy must, so that the last layer is like the rest.
+        exported = sorted(
+            {
+                (i, j)
+                for at in starts
+                for i, node in enumerate(nodes[at : at + period])
+                for j, output in enumerate(node.outputs)
+                if last_read.get(output, 0) >= at + period
+            }
+        )
+        return [
+            as_call(
+                nodes[at : at + period],
+                [nodes[at + i].outputs[j] for i, j in exported],
+                "layer",
+                ops.Cell(),
+                lift_scalars=True,
+            )
+            for at in starts
+        ]
+
+    def emit(self, builder: Builder, start: int, period: int, calls: Sequence[Node]) -> None:
+        nodes, dispatch = self.graph.nodes, self.costs.machine.dispatch
+        counts = Counter(call.op for call in calls)
+        for op, same in itertools.groupby(calls, lambda call: call.op):
+            run = list(same)
+            stop = start + period * len(run)
+            seconds = self.costs.seconds(nodes[start : start + period])
+            longest = dispatch * (_LONGEST_TIME_STEP if _reuses_weights(run) else 1)
+            rolls = len(run) >= _FEWEST_TRIPS and seconds < longest
+            if not (rolls and roll(builder, run, set(self.liveness.exported(start, stop)))):
+                for node in run if counts[op] > 1 and seconds >= dispatch else nodes[start:stop]:
+                    builder.copy(node, op if node.op == op else None)
+            start = stop
+
+
+def _is_worth_it(repeat: Repeat) -> bool:
+    return (repeat.count - 1) * repeat.period >= _FEWEST_SPARED_NODES
+
+
+def _alignment(repeat: Repeat, crossing: np.ndarray) -> tuple[int, int]:
+    """Where the first copy starts, and how many follow: cut where the fewest bytes cross."""
+    start, stop, period = repeat
+    widths = crossing[start + period : start + 2 * period]
+    offset = int(np.argmin(widths[: (stop - start) % period + 1]))
+    narrowest = int(np.argmin(widths))
+    if repeat.count > 2 and widths[narrowest] * 4 < widths[offset]:
+        offset = narrowest
+    return start + offset, (stop - start - offset) // period
+
+
+def _feeds(first: Sequence[Node], second: Sequence[Node]) -> bool:
+    made = {output for node in first for output in node.outputs}
+    passed = [atom for node in second for atom in node.inputs if atom in made]
+    largest = max((size(output.type) for output in made), default=0)
+    return any(size(atom.type) > 1 or largest == 1 for atom in passed)
+
+
+def _reuses_weights(calls: Sequence[Node]) -> bool:
+    """Whether most of what a call reads is the same for the next, as with time steps."""
+    pairs = list(zip(calls[0].inputs, calls[-1].inputs, strict=True))
+    return 2 * sum(size(a.type) for a, b in pairs if a is b) >= sum(size(a.type) for a, _ in pairs)

@@ -1,0 +1,144 @@
+"""Picks one option for each segment of a chain, or nests segments, under a limit on the peak.
+
+While a segment runs backward, memory holds what all earlier segments keep, and its own peak. So a
+dynamic program over the segments needs only the bytes kept so far as its state.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+# The frontier of (bytes kept, seconds) is thinned to this many points.
+_RESOLUTION = 512
+_NEST_LENGTHS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
+
+
+@dataclass(frozen=True)
+class Option:
+    """One way to run segments `start:stop`, forward and backward."""
+
+    start: int
+    stop: int
+    kept: float  # Bytes held from its forward pass until its backward pass.
+    peak: float  # Bytes held while it runs, with `kept`.
+    seconds: float
+    flops: float
+    # A segment's own choice, or the options that a recomputed nest of segments runs by.
+    choice: Any = None
+    nested: tuple["Option", ...] = ()
+
+
+@dataclass(frozen=True)
+class Segment:
+    menu: Sequence[Option]
+    entry_bytes: float  # What crosses into it, which a nest that starts here must keep.
+    forward_seconds: float
+    forward_flops: float
+
+
+def peak_of(plan: Sequence[Option]) -> float:
+    kept = peak = 0.0
+    for option in plan:
+        peak, kept = max(peak, kept + option.peak), kept + option.kept
+    return peak
+
+
+def seconds_of(plan: Sequence[Option]) -> float:
+    return sum(option.seconds for option in plan)
+
+
+def nest(segments: Sequence[Segment], inner: Sequence[Option]) -> Option:
+    """Keep only the inputs of a run of segments, and run it forward again when its turn comes."""
+    start, stop = inner[0].start, inner[-1].stop
+    run = segments[start:stop]
+    return Option(
+        start,
+        stop,
+        run[0].entry_bytes,
+        peak_of(inner),
+        seconds_of(inner) + sum(segment.forward_seconds for segment in run),
+        sum(option.flops for option in inner) + sum(segment.forward_flops for segment in run),
+        nested=tuple(inner),
+    )
+
+
+class Chain:
+    def __init__(self, segments: Sequence[Segment]) -> None:
+        self.segments = segments
+        self.fastest = [min(s.menu, key=lambda option: option.seconds) for s in segments]
+        self._smallest = [min(s.menu, key=lambda o: (o.kept + o.peak, o.seconds)) for s in segments]
+        self._halving = functools.cache(self._by_halves)
+
+    @functools.cached_property
+    def _moves(self) -> list[list[Option]]:
+        moves = [list(segment.menu) for segment in self.segments]
+        for start, options in enumerate(moves):
+            for stop in (start + n for n in _NEST_LENGTHS if start + n < len(moves)):
+                plans = [self.fastest[start:stop], self._smallest[start:stop]]
+                plans += [list(self._halving(start, stop))] if stop - start > 4 else []
+                options += [nest(self.segments, plan) for plan in plans]
+        return moves
+
+    def _by_halves(self, start: int, stop: int) -> tuple[Option, ...]:
+        """Memory that grows with the log of the length."""
+        if stop - start <= 2:
+            return tuple(self._smallest[start:stop])
+        middle = (start + stop + 1) // 2
+        return nest(self.segments, self._halving(start, middle)), *self._halving(middle, stop)
+
+    def fastest_within(self, limit: float) -> list[Option] | None:
+        if peak_of(self.fastest) <= limit:
+            return self.fastest
+        count = len(self.segments)
+        # Arrivals at each boundary: the option taken, and the states that it could be taken from.
+        arrivals: list[list[tuple[Option, np.ndarray, np.ndarray]]] = [[] for _ in range(count + 1)]
+        routes: list[tuple[np.ndarray, np.ndarray]] = []
+        kept, seconds = np.zeros(1), np.zeros(1)
+        for i in range(count + 1):
+            if i:
+                kept, seconds, route = _frontier(arrivals[i], limit)
+                routes.append(route)
+            for option in self._moves[i] if i < count else ():
+                if fits := int(np.searchsorted(kept, limit - option.peak, "right")):
+                    arrival = option, kept[:fits] + option.kept, seconds[:fits] + option.seconds
+                    arrivals[option.stop].append(arrival)
+        if not len(kept):
+            return None
+        plan, at, state = [], count, len(kept) - 1
+        while at:
+            which, previous = routes[at - 1]
+            plan.append(arrivals[at][which[state]][0])
+            at, state = plan[-1].start, previous[state]
+        return plan[::-1]
+
+    def least_peak(self) -> float:
+        """The lowest limit that some plan meets."""
+        needed = [math.inf] * len(self.segments) + [0.0]
+        for i in reversed(range(len(self.segments))):
+            needed[i] = min(max(o.peak, o.kept + needed[o.stop]) for o in self._moves[i])
+        return needed[0]
+
+
+def _frontier(
+    arrivals: list[tuple[Option, np.ndarray, np.ndarray]], limit: float
+) -> tuple[np.ndarray, np.ndarray, tuple[np.ndarray, np.ndarray]]:
+    """The states that no other beats in both bytes and seconds, by rising bytes, with their routes."""
+    if not arrivals:
+        return np.zeros(0), np.zeros(0), (np.zeros(0), np.zeros(0))
+    kept, seconds = (np.concatenate([arrival[i] for arrival in arrivals]) for i in (1, 2))  # type: ignore[misc]
+    sizes = [len(arrival[1]) for arrival in arrivals]
+    which = np.repeat(np.arange(len(sizes)), sizes)
+    previous = np.arange(len(kept)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    order = np.lexsort((seconds, kept))
+    best = np.minimum.accumulate(seconds[order])
+    order = order[np.concatenate([[True], np.diff(best) < 0])]
+    # The fastest of each bucket stays, and so does the smallest of all, so that a tight limit is met.
+    bucket = kept[order] * _RESOLUTION // max(limit, 1)
+    stays = np.concatenate([np.diff(bucket) > 0, [True]])
+    stays[0] = True
+    order = order[stays]
+    return kept[order], seconds[order], (which[order], previous[order])

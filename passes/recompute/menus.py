@@ -1,0 +1,120 @@
+"""The ways to run one segment, each with the bytes that it keeps, its peak and its time."""
+
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from anfgrad.ad.differentiator import Differentiator
+from anfgrad.ad.kgraph import Flags, Flows, Joint
+from anfgrad.ir import ops
+from anfgrad.ir.cost import Costs, total_bytes
+from anfgrad.ir.graph import Atom, Graph, Node, free_vars, live_nodes
+from anfgrad.ir.importer import without_custom_rules
+from anfgrad.ir.types import nbytes
+from anfgrad.passes.chunk import chunk
+from anfgrad.passes.memory import MemoryModel
+from anfgrad.passes.recompute.loops import Depth, deepen, depths
+from anfgrad.passes.recompute.min_cut import ResidualChooser
+
+# Prices for a kept byte, as multiples of what rebuilding everything costs for each byte it spares.
+_PRICE_STEPS = (0.5, 2.0)
+
+
+class Choice(NamedTuple):
+    depth: Depth
+    mark: ops.Mark | None  # None runs the backward pass straight after the forward, unfenced.
+
+
+class Estimate(NamedTuple):
+    choice: Choice
+    kept: int  # Bytes that the segment makes and keeps.
+    kept_inputs: frozenset[int]
+    working: int  # Its peak, less its inputs.
+    seconds: float
+    flops: float
+
+
+class Menus:
+    """Memoised on the segment's graph, so equal segments are solved once."""
+
+    def __init__(self, differentiator: Differentiator, costs: Costs) -> None:
+        self._differentiator, self._costs = differentiator, costs
+        self._choose, self._memory = ResidualChooser(costs), MemoryModel()
+        self._cuts = functools.cache(self._all_cuts)
+        self.estimates = functools.cache(self._estimates)
+
+    def _estimates(
+        self, op: ops.Call, active: Flags, seeds: Flows, is_last: bool, chunk_bytes: float
+    ) -> list[Estimate]:
+        found = [self._estimate(*cut, chunk_bytes) for cut in self._cuts(op, active, seeds)]
+        if is_last and isinstance(op.mark, ops.Cell):
+            joint = self._differentiator.joint(op.graph, active, seeds, op.mark, masks=True)
+            nodes = (*joint.forward, *joint.backward)
+            whole = self._run(nodes, (*joint.outputs, *joint.gradients), chunk_bytes)
+            working, seconds, flops = whole
+            inputs = frozenset(range(len(joint.params)))
+            found.insert(0, Estimate(Choice(Depth(), None), 0, inputs, working, seconds, flops))
+        return found
+
+    def _all_cuts(
+        self, op: ops.Call, active: Flags, seeds: Flows
+    ) -> list[tuple[Choice, Joint, tuple[Node, ...]]]:
+        assert op.mark is not None
+        if isinstance(op.mark, ops.Keep):
+            return list(self._cuts_at(op.graph, active, seeds, Depth(), [op.mark]))
+        made = max(1, sum(total_bytes(n.outputs) for g in op.graph.walk() for n in g.nodes))
+        price = max(self._costs.machine.keep_price, 3 * self._costs.of_graph(op.graph)[0] / made)
+        marks: list[ops.Mark] = [op.mark]
+        if isinstance(op.mark, ops.Cell):
+            marks += [*(ops.Cell(step * price) for step in _PRICE_STEPS), ops.Recompute()]
+        return [
+            cut
+            for depth in depths(op.graph, 4 * self._costs.machine.keep_price)
+            for cut in self._cuts_at(op.graph, active, seeds, depth, marks)
+        ]
+
+    def _cuts_at(
+        self, graph: Graph, active: Flags, seeds: Flows, depth: Depth, marks: list[ops.Mark]
+    ) -> Iterator[tuple[Choice, Joint, tuple[Node, ...]]]:
+        graph, seen = deepen(graph, depth), set()
+        for mark in marks:
+            # The joint graph depends on the mark only where something cannot be rebuilt.
+            is_plain = not graph.effects and graph.features.isdisjoint((ops.Keep, "pure_callback"))
+            joint = self._differentiator.joint(
+                graph, active, seeds, ops.Cell() if is_plain else mark, masks=True
+            )
+            rebuilt = [joint.forward[i] for i in sorted(self._choose(joint, mark, None))]
+            again = live_nodes(rebuilt, free_vars(joint.backward, joint.gradients))
+            if (key := tuple(map(id, again))) not in seen:
+                seen.add(key)
+                yield Choice(depth, mark), joint, again
+
+    def _estimate(
+        self, choice: Choice, joint: Joint, again: tuple[Node, ...], chunk_bytes: float
+    ) -> Estimate:
+        backward = (*again, *joint.backward)
+        residuals = set(free_vars(backward, joint.gradients)).difference(joint.cotangents)
+        inputs = frozenset(i for i, param in enumerate(joint.params) if param in residuals)
+        own = [var for var in residuals.difference(joint.params)]
+        outputs = (*joint.outputs, *own)
+        first = self._run(live_nodes(joint.forward, outputs), outputs, chunk_bytes)
+        second = self._run(backward, joint.gradients, chunk_bytes)
+        kept = total_bytes(own)
+        working = max(first[0], kept + total_bytes(joint.cotangents) + second[0])
+        seconds = first[1] + second[1] + kept * self._costs.machine.keep_price
+        return Estimate(choice, kept, inputs, working, seconds, first[2] + second[2])
+
+    def _run(
+        self, nodes: tuple[Node, ...], outputs: tuple[Atom, ...], chunk_bytes: float
+    ) -> tuple[int, float, float]:
+        """Peak bytes, seconds and FLOPs."""
+        if chunk_bytes < float("inf") and largest_value(nodes) > chunk_bytes:
+            graph = Graph(free_vars(nodes, outputs), nodes, outputs)
+            graph = chunk(without_custom_rules(graph), chunk_bytes)
+            nodes, outputs = graph.nodes, graph.outputs
+        return self._memory.peak(nodes, outputs), *self._costs.of_nodes(nodes)
+
+
+def largest_value(nodes: tuple[Node, ...]) -> int:
+    inner = (n for node in nodes for graph in node.op.graphs for g in graph.walk() for n in g.nodes)
+    return max((nbytes(v.type) for node in (*nodes, *inner) for v in node.outputs), default=0)

@@ -1,0 +1,42 @@
+"""Cuts a forward graph into segments: at its calls and loops, and wherever few bytes cross."""
+
+import itertools
+
+import numpy as np
+
+from anfgrad.ir import ops
+from anfgrad.ir.cost import is_free, total_bytes
+from anfgrad.ir.graph import Graph
+from anfgrad.passes.extract import Liveness
+
+_MOST_SEGMENTS = 64
+# A cut is made only if each side makes this many times the bytes that cross it.
+_LEAST_GAIN = 2
+
+
+def boundaries(graph: Graph) -> list[int]:
+    """Positions from 0 to the number of nodes, rising. Each neighbouring pair is a segment."""
+    made = np.cumsum(
+        [0, *(0 if is_free(n) else total_bytes(n.outputs) for n in graph.nodes)], dtype=float
+    )
+    crossing = Liveness(graph).crossing()
+    cuts = {0, len(graph.nodes)}
+    for i, node in enumerate(graph.nodes):
+        op = node.op
+        is_cell = isinstance(op, ops.Call) and not isinstance(op.mark, ops.Keep)
+        if is_cell or isinstance(op, ops.Scan | ops.While | ops.Cond):
+            cuts |= {i, i + 1}
+    if len(cuts) > 16 * _MOST_SEGMENTS:
+        return sorted({*sorted(cuts)[:: len(cuts) // _MOST_SEGMENTS], len(graph.nodes)})
+
+    pending = list(itertools.pairwise(sorted(cuts)))
+    while pending:
+        start, stop = pending.pop()
+        inside = slice(start + 1, stop)
+        smaller = np.minimum(made[inside] - made[start], made[stop] - made[inside])
+        gain = smaller / (crossing[inside] + 1)
+        gain[smaller < made[-1] / _MOST_SEGMENTS / 2] = 0
+        if len(gain) and gain.max() >= _LEAST_GAIN:
+            cuts.add(at := start + 1 + int(gain.argmax()))
+            pending += [(start, at), (at, stop)]
+    return sorted(cuts)

@@ -35,7 +35,7 @@ def _call(graph: Graph, mark: ops.Mark | None) -> Graph:
 
 
 def open_up(builder: Builder, node: Node) -> Sequence[Atom] | None:
-    """Within a recomputed region, inline a call that holds kept values, so that the cut sees them."""
+    """Within a recomputed region, inline a call that holds kept values, for the cut to see."""
     op = node.op
     assert isinstance(op, ops.Call)
     if isinstance(op.mark, ops.Keep) or can_rebuild(op) or ops.Fence in op.features:

@@ -5,9 +5,11 @@ from typing import Protocol
 
 from anfgrad.ad import branches, calls, scan, while_loop
 from anfgrad.ad.activity import Activity, is_barrier
+from anfgrad.ad.custom import custom_k
 from anfgrad.ad.cut import can_rebuild, cut
 from anfgrad.ad.kgraph import Flags, Flows, Joint, KGraph, unmasked
-from anfgrad.ad.leaves import barrier_k, keeps_zeros, leaf_k
+from anfgrad.ad.leaves import barrier_k, leaf_k
+from anfgrad.ad.masks import keeps_zeros, with_mask
 from anfgrad.ad.sweep import sweep
 from anfgrad.ir import ops
 from anfgrad.ir.builder import Builder, Rewrites
@@ -35,7 +37,7 @@ class Differentiator:
         if key not in self._joints:
 
             def k_of(node: Node, active: Flags, seeds: Flows) -> KGraph:
-                # What cannot be rebuilt whole, for the sake of a part of it, rebuilds its other parts.
+                # What cannot be rebuilt whole still rebuilds the parts that can be.
                 return self.k(node, active, seeds, recomputed and not can_rebuild(node.op))
 
             builder = Builder({**self._rewrites, ops.Call: [calls.open_up] if recomputed else []})
@@ -67,7 +69,5 @@ class Differentiator:
             case ops.While():
                 return while_loop.while_k(self, node, op, active, unmasked(seeds))
             case ops.Custom():
-                if (active, seeds) not in op.derived:
-                    op.derived[active, seeds] = leaf_k(node, active, seeds)
-                return op.derived[active, seeds]  # type: ignore[no-any-return]
+                return with_mask(custom_k(node, op, active, unmasked(seeds)), node, seeds)
         return (barrier_k if is_barrier(op) else leaf_k)(node, active, seeds)

@@ -17,7 +17,7 @@ class Flow(enum.IntEnum):
 
     ZERO = 0
     FULL = 1
-    # A cotangent, and a mask that is false where only an unselected side of a `where` read the value.
+    # A cotangent, and a mask that is false where only a `where`'s unselected side read the value.
     MASKED = 2
 
 

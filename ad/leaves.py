@@ -1,36 +1,27 @@
 """K graphs for single primitives: from our own rules, or derived from JAX's for the rest."""
 
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from anfgrad.ad.kgraph import Flags, Flow, Flows, KGraph, assemble, cotangent_types, unmasked
+from anfgrad.ad.masks import keeps_zeros, masked, with_mask
 from anfgrad.ad.rules import RULES, Rule
 from anfgrad.ir import ops
 from anfgrad.ir.errors import CompileError
 from anfgrad.ir.evaluator import bind, zeros
-from anfgrad.ir.families import VIEWS, is_elementwise
-from anfgrad.ir.graph import Const, Node, selected, single_node, types_of
+from anfgrad.ir.families import VIEWS
+from anfgrad.ir.graph import Node, selected, single_node, types_of
 from anfgrad.ir.importer import trace
 from anfgrad.ir.source import where
 from anfgrad.ir.types import TOKEN, is_distributed, is_ref, strong
 
-_LINEAR = frozenset({"add", "add_any", "sub", "neg", "convert_element_type", "copy", "select_n"})
-
-
-def keeps_zeros(node: Node) -> bool:
-    """Whether a zero cotangent stays zero through `node`, whatever NaNs its operands hold."""
-    name = node.op.name
-    if name not in ("mul", "div"):
-        return name in _LINEAR
-    factors = node.inputs if name == "mul" else node.inputs[1:]
-    known = [atom.scalar for atom in factors if isinstance(atom, Const) and atom.scalar is not None]
-    return any(np.isfinite(factor) and factor != 0 for factor in known)
+_MOVES_MASKS = VIEWS | {"concatenate", "stack"}
 
 
 def leaf_k(node: Node, active: Flags, seeds: Flows) -> KGraph:
@@ -47,26 +38,23 @@ def leaf_k(node: Node, active: Flags, seeds: Flows) -> KGraph:
         if not on_mesh and rule.covers(*types, **op.params):
             with op.context.manager:
                 return _own(node, op, rule, active, seeds)
-    same_shapes = all(type.shape == node.outputs[0].type.shape for type in selected(types, active))
-    return _derived(
-        node, active, seeds if is_elementwise(node) and same_shapes else unmasked(seeds)
-    )
+    return with_mask(_derived(node, active, unmasked(seeds)), node, seeds)
 
 
 def _own(node: Node, op: ops.Prim, rule: Rule, active: Flags, seeds: Flows) -> KGraph:
-    moves_mask = op.name in VIEWS | {"concatenate"} and not op.primitive.multiple_results
-    seeds = seeds if rule.elementwise or moves_mask else unmasked(seeds)
+    seeds = seeds if rule.elementwise or op.name in _MOVES_MASKS else unmasked(seeds)
     value_types = [strong(type) for type in types_of((*node.inputs, *node.outputs))]
     count = len(node.inputs)
     reached = [Flow.ZERO] * count
 
     def backward(*args: Any) -> list[Any]:
         inputs, outs, given = args[:count], args[count : len(value_types)], args[len(value_types) :]
-        ct, mask, out = given[0], given[1] if Flow.MASKED in seeds else None, outs[0]
-        if op.primitive.multiple_results:
-            rest = iter(given)
-            ct = [next(rest) if s else zeros(o.aval) for s, o in zip(seeds, outs, strict=True)]
-            out = list(outs)
+        rest, cts, masks = iter(given), [], []
+        for seed, out in zip(seeds, outs, strict=True):
+            cts.append(next(rest) if seed else zeros(out.aval))
+            masks.append(next(rest) if seed == Flow.MASKED else lax.full(out.shape, bool(seed)))
+        pick = operator.itemgetter(slice(None) if op.primitive.multiple_results else 0)
+        ct, out, mask = pick(cts), pick(list(outs)), pick(masks) if Flow.MASKED in seeds else None
         results = []
         for i in selected(range(count), active):
             if (pullback := rule.pullback_for(i)) is None:
@@ -74,7 +62,7 @@ def _own(node: Node, op: ops.Prim, rule: Rule, active: Flags, seeds: Flows) -> K
             gradient, new_mask = pullback(ct, out, *inputs, **op.params), mask
             if rule.elementwise:
                 if mask is not None and not keeps_zeros(node):
-                    gradient = _masked(gradient, mask)
+                    gradient = masked(gradient, mask)
                 if op.name == "select_n":
                     chosen = jnp.broadcast_to(_is_case(inputs[0], i - 1), out.shape)
                     new_mask = chosen if mask is None else chosen & mask
@@ -82,7 +70,8 @@ def _own(node: Node, op: ops.Prim, rule: Rule, active: Flags, seeds: Flows) -> K
                 if new_mask is not None:
                     new_mask = _unbroadcast(lax.reduce_or, new_mask, inputs[i].shape)
             elif mask is not None:
-                new_mask = pullback(mask.astype(ct.dtype), out, *inputs, **op.params) != 0
+                weights = pick([flags.astype(gradient.dtype) for flags in masks])
+                new_mask = pullback(weights, out, *inputs, **op.params) != 0
             reached[i] = Flow.FULL if new_mask is None else Flow.MASKED
             results += [gradient, new_mask][: reached[i]]
         return results
@@ -95,10 +84,6 @@ def _own(node: Node, op: ops.Prim, rule: Rule, active: Flags, seeds: Flows) -> K
 
 def _is_case(which: Any, case: int) -> Any:
     return (which if case else ~which) if which.dtype == bool else which == case
-
-
-def _masked(gradient: Any, mask: Any) -> Any:
-    return lax.select(mask, gradient, lax.full_like(gradient, 0))
 
 
 def _unbroadcast(reduce: Any, value: Any, shape: Sequence[int]) -> Any:
@@ -114,8 +99,7 @@ def _derived(node: Node, active: Flags, seeds: Flows) -> KGraph:
     op = node.op.original if isinstance(node.op, ops.Custom) else node.op
     assert isinstance(op, ops.Prim)
     output_types = types_of(node.outputs)
-    is_masked = Flow.MASKED in seeds
-    structure = None
+    structure: Any = None
 
     def equation(inputs: Sequence[Any], *varied: Any) -> tuple[list[Any], list[Any]]:
         rest = iter(varied)
@@ -131,10 +115,7 @@ def _derived(node: Node, active: Flags, seeds: Flows) -> KGraph:
 
     def backward(*args: Any) -> list[Any]:
         residuals, given = args[: -sum(seeds)], args[-sum(seeds) :]
-        gradients = jax.tree.unflatten(structure, residuals)(list(given[: -is_masked or None]))
-        if is_masked:
-            return [x for gradient in gradients for x in (_masked(gradient, given[1]), given[1])]
-        return list(gradients)
+        return list(jax.tree.unflatten(structure, residuals)(list(given)))
 
     try:
         with op.context.manager:
@@ -156,8 +137,7 @@ def _derived(node: Node, active: Flags, seeds: Flows) -> KGraph:
             "Give it a rule with jax.custom_vjp, or put its operands under jax.lax.stop_gradient.",
             where(node.source),
         ) from error
-    flow = Flow.MASKED if is_masked else Flow.FULL
-    return assemble(first, second, seeds, tuple(flow if a else Flow.ZERO for a in active))
+    return assemble(first, second, seeds, unmasked(active))
 
 
 def barrier_k(node: Node, active: Flags, seeds: Flows) -> KGraph:

@@ -135,7 +135,7 @@ class _Sweep:
             new = total
         self.cotangents[atom] = new
 
-    def _fetch(self, wanted: Atom, given: Sequence[Atom], source: Source) -> Atom:
+    def _fetch(self, wanted: Atom, given: list[Atom], source: Source) -> Atom:
         """A forward value, rebuilt if it was dropped, as may be the values that it came from."""
         pending = [wanted]
         while pending:
@@ -155,13 +155,16 @@ class _Sweep:
         return self.rebuilt.get(wanted, wanted)
 
     def _behind_fence(
-        self, residuals: Sequence[Atom], given: Sequence[Atom], source: Source
+        self, residuals: Sequence[Atom], given: list[Atom], source: Source
     ) -> Sequence[Atom]:
-        """One fence serves a call's replay and its backward graph, so that they share their work."""
+        """One fence serves a call's replay and its backward graph, so that they share their work.
+
+        `given` is replaced by its fenced copy: an operand whose result is unread orders nothing.
+        """
         if residuals not in self.fenced:
             operands = [*(self._fetch(atom, given, source) for atom in residuals), *given]
             passed = self.builder.emit(ops.Fence(), operands, types_of(operands), source)
-            self.fenced[residuals] = passed[: len(residuals)]
+            self.fenced[residuals], given[:] = passed[: len(residuals)], passed[len(residuals) :]
         return self.fenced[residuals]
 
 

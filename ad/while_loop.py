@@ -38,7 +38,7 @@ _MOST_SWEEPS = 64
 class _Tape(NamedTuple):
     trips: Any
     stride: Any  # Checkpoint i was taken before trip `i * stride`.
-    count: Any
+    stored: Any
     slots: Any  # Checkpoint i is row `slots[i]` of the buffers, so thinning them moves no data.
     buffers: list[Any]
 
@@ -135,8 +135,9 @@ def _record(
             stepped = step(inner[2])
             return test(stepped), inner[1] + 1, stepped
 
-        state = lax.while_loop(lambda s: s[0] & (s[1] < stop), trip, (going, trips, carry))
-        return state[0], state[2], _Tape(state[1], stride, count + 1, slots, buffers)
+        start = (going, trips, carry)
+        going, trips, carry = lax.while_loop(lambda s: s[0] & (s[1] < stop), trip, start)
+        return going, carry, _Tape(trips, stride, count + 1, slots, buffers)
 
     # One more row than checkpoints: the last holds the carry of the trip being reversed.
     buffers = [lax.broadcast(lax.stop_gradient(x), [capacity + 1]) for x in without_tokens(init)]
@@ -184,5 +185,5 @@ def _unwind(
         return trips - 1, top - 1, positions, buffers, step_back(carry, cotangents)
 
     positions = lax.iota(np.int32, capacity + 1) * tape.stride
-    state = (tape.trips, tape.count - 1, positions, tape.buffers, cotangents)
+    state = (tape.trips, tape.stored - 1, positions, tape.buffers, cotangents)
     return lax.while_loop(lambda state: state[0] > 0, reverse_last, state)[-1]  # type: ignore[no-any-return]

@@ -2,15 +2,20 @@
 
 from anfgrad.compiled import compile
 from anfgrad.gradients import grad, value_and_grad, vjp
-from anfgrad.ir.errors import CompileError
+from anfgrad.ir.errors import CompileError, MemoryBudgetError
 from anfgrad.marks import cell, no_recompute, recompute
+from anfgrad.optimizer import Optimizer
+from anfgrad.rng import Rng
 from anfgrad.sinking import sink
 from anfgrad.tracer.parameter import Parameter
 from anfgrad.tracer.printing import print
 
 __all__ = [
     "CompileError",
+    "MemoryBudgetError",
+    "Optimizer",
     "Parameter",
+    "Rng",
     "cell",
     "compile",
     "grad",

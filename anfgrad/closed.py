@@ -12,7 +12,7 @@ from anfgrad.ir.evaluator import Evaluator
 from anfgrad.ir.graph import START, Graph
 from anfgrad.ir.types import Type
 from anfgrad.passes.closures import as_params, lift_closures, own_arrays
-from anfgrad.passes.state import Accesses, accesses, lower_state
+from anfgrad.passes.state import Accesses, accesses, in_one_order, lower_state
 from anfgrad.tracer.capture import capture
 from anfgrad.tracer.leaves import Template
 from anfgrad.tracer.parameter import Parameter
@@ -63,7 +63,7 @@ def close(
     captured, result = capture(fn, types, name, only_tracers=only_tracers)
     touched, written = accesses([captured])
     touched = list(dict.fromkeys((*touched, *also_reading)))
-    graph = lower_state(captured, Accesses(touched, written))
+    graph = in_one_order(lower_state(captured, Accesses(touched, written)))
     if not graph.effects:
         graph = graph.with_outputs(graph.outputs[:-1])
         if graph.params[-1] in graph.reads:

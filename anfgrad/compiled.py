@@ -11,11 +11,14 @@ from typing import Any, overload
 from anfgrad.backend_xla.kernels import KernelCache
 from anfgrad.ir.errors import CompileError
 from anfgrad.ir.source import here
+from anfgrad.nnx_cache import SnapshotCache
+from anfgrad.nnx_calls import Outcome, finish, holds_objects, with_owner
 from anfgrad.options import Options
 from anfgrad.report import Report
 from anfgrad.specialisation import Specialisation
+from anfgrad.stateful import uninterrupted
 from anfgrad.tracer.context import is_tracing
-from anfgrad.tracer.parameter import Parameter
+from anfgrad.tracer.parameter import STATE_LOCK, Parameter
 from anfgrad.tracer.signature import Arguments, ArgumentSet
 
 CACHED_SIGNATURES = 128
@@ -54,19 +57,63 @@ class CompiledFunction:
         self._lock = threading.RLock()
         self._cache: OrderedDict[Hashable, Specialisation] = OrderedDict()
         self._last: tuple[Hashable, Specialisation | None] = (None, None)
+        self._snapshots = SnapshotCache()
+        self._takes_objects = False  # Whether any call has brought Flax NNX objects.
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        key, found = self._last
+        if found is None or self._takes_objects or is_tracing():
+            return self._call_with_any(args, kwargs)
         arguments = Arguments(args, kwargs, self._static)
-        if is_tracing():
-            return self._call_in_trace(arguments)
-        return self._find(arguments).run(arguments)
+        if arguments.parameters or not _same(key, arguments.key):
+            # A known signature holds no NNX object, so only a new one is searched for them.
+            if not self._is_known(arguments.key):
+                return self._call_with_any(args, kwargs)
+            found = self._find(arguments)
+        result = found.run(arguments)
+        return finish(result, ()) if type(result) is Outcome else result
 
     def explain(self, *args: Any, **kwargs: Any) -> Report:
         """What the compiler does for these arguments or `ShapeDtypeStruct`s, without running it."""
-        return self._find(Arguments(args, kwargs, self._static)).report()
+        return self._find(self._arguments(args, kwargs)[0]).report()
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else BoundFunction(self, instance)
+
+    def _is_known(self, key: Hashable) -> bool:
+        try:
+            return _same(self._last[0], key) or key in self._cache
+        except TypeError:  # It is unhashable. The lookup will name the argument.
+            return False
+
+    def _call_with_any(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if is_tracing():
+            arguments, objects = self._arguments(args, kwargs)
+            return finish(self._call_in_trace(arguments), objects)
+        if not (self._takes_objects or holds_objects((args, with_owner(self.fn, kwargs)))):
+            arguments = Arguments(args, kwargs, self._static)
+            return finish(self._find(arguments).run(arguments), ())
+        with STATE_LOCK:
+            arguments, objects = self._arguments(args, kwargs)
+            found = self._find(arguments)
+            found.prepare(arguments)
+            return uninterrupted(lambda: finish(found.run(arguments), objects))
+
+    def _arguments(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Arguments, list[Any]]:
+        """The arguments with their NNX objects packed, and those objects."""
+        if self._static:
+            static = [x for i, x in enumerate(args) if self._static.has_position(i, len(args))]
+            if holds_objects((static, [kwargs.get(name) for name in self._static.names])):
+                raise CompileError(
+                    "a static argument holds an NNX object, whose weights would be constants.",
+                    "Leave it out of static_argnums and static_argnames.",
+                    here(),
+                )
+        (args, kwargs), objects = self._snapshots.pack((args, with_owner(self.fn, kwargs)))
+        self._takes_objects |= bool(objects)
+        return Arguments(args, kwargs, self._static), objects
 
     def _find(self, arguments: Arguments) -> Specialisation:
         # Comparing with the last key is quicker than hashing, since its parts are mostly identical.

@@ -19,11 +19,12 @@ from anfgrad.ir.evaluator import zeros
 from anfgrad.ir.graph import selected
 from anfgrad.ir.source import here
 from anfgrad.ir.types import is_differentiable, show
-from anfgrad.tracer.capture import name_of, traceable
+from anfgrad.nnx_calls import Copies, Originals, invoke, selections, substituted, with_owner
+from anfgrad.tracer.capture import name_of
 from anfgrad.tracer.leaves import Template, is_array, traced_flags
-from anfgrad.tracer.parameter import Parameter
+from anfgrad.tracer.parameter import Parameter, parameters_of
 
-ArgNums = int | Sequence[int] | None
+ArgNums = Any  # A position or an `nnx.DiffState`, a sequence of those, or None.
 
 
 def grad(
@@ -33,6 +34,7 @@ def grad(
 
     Static and integer leaves get None. `weights` is a pytree of Parameters: with `argnums=None`
     the result is their gradients; with both, `(argument gradients, weight gradients)`.
+    An NNX module gives an `nnx.State` of its Params, or of what an `nnx.DiffState` selects.
     """
     with_value = value_and_grad(fn, argnums, has_aux, weights=weights)
 
@@ -52,25 +54,25 @@ def value_and_grad(
         raise CompileError(
             "there is nothing to differentiate.", "Give `argnums`, `weights`, or both.", here()
         )
-    numbers = [] if argnums is None else [argnums] if isinstance(argnums, int) else list(argnums)
+    is_single = isinstance(argnums, int) or hasattr(argnums, "argnum")
+    entries = [] if argnums is None else [argnums] if is_single else list(argnums)
+    numbers = [getattr(entry, "argnum", entry) for entry in entries]
+    filters = [getattr(entry, "filter", None) for entry in entries]
+
+    def split(result: Any) -> tuple[Any, Any]:
+        value, aux = _with_aux(fn, result, has_aux)
+        return _scalar(fn, value), aux
 
     @functools.wraps(fn, updated=())
     def evaluate(*args: Any, **kwargs: Any) -> Any:
         positions = _positions(numbers, len(args))
-
-        def of_varied(*varied: Any) -> Any:
-            changed = dict(zip(positions, varied, strict=True))
-            result = traceable(fn)(*(changed.get(i, x) for i, x in enumerate(args)), **kwargs)
-            value, aux = _with_aux(fn, result, has_aux)
-            return _scalar(fn, value), aux
-
-        varied = [args[i] for i in positions]
+        varied = selections([args[i] for i in positions], filters)
         _require_differentiable(varied, positions)
-        j = _Differentiation(of_varied, varied, weights, name_of(fn))
+        j = _Differentiation(fn, args, kwargs, dict(zip(positions, varied)), weights, split)
         outputs, gradients = j.emit([zeros(j.seed_types[0]) + 1])
-        value, aux = j.closed.commit(outputs)
+        value, aux = j.commit(outputs)
         of_arguments, of_weights = j.trees(gradients)
-        result = of_arguments[0] if isinstance(argnums, int) else of_arguments
+        result = of_arguments[0] if is_single else of_arguments
         if weights is not None:
             result = of_weights if argnums is None else (result, of_weights)
         return ((value, aux) if has_aux else value), result
@@ -81,13 +83,14 @@ def value_and_grad(
 def vjp(fn: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
     """`(outputs, pullback)`, or `(outputs, pullback, aux)`, as from `jax.vjp`."""
 
-    def with_aux(*args: Any) -> Any:
-        value, aux = _with_aux(fn, traceable(fn)(*args), has_aux)
+    def split(result: Any) -> tuple[Any, Any]:
+        value, aux = _with_aux(fn, result, has_aux)
         return jax.tree.map(_as_tracer, value), aux
 
-    _require_differentiable([primals], ["any argument"])
-    j = _Differentiation(with_aux, primals, None, name_of(fn))
-    value, aux = j.closed.commit(j.emit(None)[0])
+    varied = selections(primals, [None] * len(primals))
+    _require_differentiable([varied], ["any argument"])
+    j = _Differentiation(fn, primals, {}, dict(enumerate(varied)), None, split)
+    value, aux = j.commit(j.emit(None)[0])
     structure, operands = jax.tree.structure(value), j.operands
     j.operands = []
 
@@ -105,23 +108,49 @@ def vjp(fn: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[A
 
 
 class _Differentiation:
-    """The `J` of `fn(*varied) -> (value, aux)` by the float leaves of `varied`, and by `weights`."""
+    """The `J` of a call, by the float leaves of the arguments in `varied`, and by `weights`.
+
+    `split` turns the call's result into `(value, aux)`.
+    """
 
     def __init__(
-        self, fn: Callable[..., Any], varied: Sequence[Any], weights: Any, name: str
+        self,
+        fn: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        varied: dict[int, Any],
+        weights: Any,
+        split: Callable[[Any], tuple[Any, Any]],
     ) -> None:
-        leaves, self.structure = jax.tree.flatten(tuple(varied))
+        self.originals = Originals((args, with_owner(fn, kwargs)))
+
+        def of_varied(*values: Any) -> tuple[Any, Any]:
+            copies = Copies(self.originals.packed)
+            args, kwargs = list(copies.tree[0]), copies.tree[1]
+            for i, selection in zip(varied, template.fill(values), strict=True):
+                args[i] = substituted(args[i], selection)
+            value = None
+
+            def aux() -> Any:
+                nonlocal value
+                value, aux = split(invoke(fn, args, kwargs))
+                return aux
+
+            rest = copies.run(aux)
+            return value, rest
+
+        leaves, self.structure = jax.tree.flatten(tuple(varied.values()))
         self.holes = _differentiable_flags(leaves, self.structure)
         template, arrays = (
             Template(leaves, self.structure, self.holes),
             selected(leaves, self.holes),
         )
         self.weights = weights
-        self.parameters = _float_parameters(weights)
+        self.parameters = [p for p in parameters_of(weights) if is_differentiable(p.type)]
         self.closed = closed = close(
-            lambda *values: fn(*template.fill(values)),
+            of_varied,
             [jax.typeof(array) for array in arrays],
-            name,
+            name_of(fn),
             also_reading=self.parameters,
         )
         graph, captured = closed.lifted
@@ -160,6 +189,11 @@ class _Differentiation:
         results = (carry if self.is_portable else run_in_place)(op, inputs, [*outputs, *gradients])
         return results[: len(outputs)], results[len(outputs) :]
 
+    def commit(self, outputs: list[Any]) -> tuple[Any, Any]:
+        """Write the Parameters and the NNX objects, and return `(value, aux)`."""
+        value, rest = self.closed.commit(outputs)
+        return value, self.originals.finish(rest)
+
     def trees(self, gradients: list[Any]) -> tuple[Any, Any]:
         of_weight = dict(zip(self.parameters, gradients, strict=False))
         nothing = Template([None] * len(self.holes), self.structure, self.holes)
@@ -171,18 +205,6 @@ def _differentiable_flags(leaves: list[Any], structure: Any) -> list[bool]:
     return [
         flag and is_differentiable(jax.typeof(x)) for flag, x in zip(flags, leaves, strict=True)
     ]
-
-
-def _float_parameters(weights: Any) -> list[Parameter]:
-    leaves = jax.tree.leaves(weights)
-    for leaf in leaves:
-        if not isinstance(leaf, Parameter):
-            raise CompileError(
-                f"`weights` holds a {type(leaf).__name__}.",
-                "It takes a pytree of ag.Parameter; differentiate arrays through `argnums`.",
-                here(),
-            )
-    return [parameter for parameter in dict.fromkeys(leaves) if is_differentiable(parameter.type)]
 
 
 def _positions(numbers: list[int], count: int) -> list[int]:

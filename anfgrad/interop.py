@@ -21,7 +21,7 @@ from anfgrad.driver import compile_eager
 from anfgrad.ir import ops
 from anfgrad.ir.carrier import carrier_p, carry, types_of_values, with_tokens, without_tokens
 from anfgrad.ir.errors import CompileError
-from anfgrad.ir.evaluator import Evaluator
+from anfgrad.ir.evaluator import Evaluator, with_weak_type
 from anfgrad.ir.graph import Graph, Op, selected, single_node
 from anfgrad.ir.source import here
 from anfgrad.ir.types import TOKEN, Type, is_differentiable, stacked
@@ -37,9 +37,13 @@ def _expanded(op: Op, inputs: Sequence[Type], outputs: Sequence[Type]) -> Graph:
     return differentiate(single_node(op, inputs, outputs, None), context)
 
 
+def _evaluate(graph: Graph, values: Sequence[Any], outputs: Sequence[Type]) -> list[Any]:
+    return list(map(with_weak_type, Evaluator().run(graph, values), outputs))
+
+
 def run_in_place(op: Op, values: Sequence[Any], outputs: Sequence[Type]) -> list[Any]:
     """As `carry`, but JAX sees every equation."""
-    return Evaluator().run(_expanded(op, types_of_values(values), outputs), values)
+    return _evaluate(_expanded(op, types_of_values(values), outputs), values, outputs)
 
 
 @functools.lru_cache(maxsize=_CACHED_NODES)
@@ -47,7 +51,7 @@ def _as_function(op: Op, inputs: Types, outputs: Types) -> Callable[..., list[An
     graph = _expanded(op, inputs, outputs)
 
     def anfgrad(*arrays: Any) -> list[Any]:
-        return without_tokens(Evaluator().run(graph, with_tokens(arrays, inputs)))
+        return without_tokens(_evaluate(graph, with_tokens(arrays, inputs), outputs))
 
     return jax.jit(anfgrad)
 
@@ -59,9 +63,10 @@ def _as_program(op: Op, inputs: Types, outputs: Types, *key: Any) -> Callable[..
 
 def _refuse_state(op: Op, transform: str) -> NoReturn:
     assert isinstance(op, ops.Load | ops.Assign)
+    verb = "read" if isinstance(op, ops.Load) else "written"
     raise CompileError(
-        f"{op.parameter!r} is {'read' if isinstance(op, ops.Load) else 'written'} under {transform}.",
-        "Use ag.compile and ag.grad there, or pass values in and out and use the Parameter outside.",
+        f"{op.parameter!r} is {verb} under {transform}.",
+        "Use ag.compile and ag.grad there, or use the Parameter outside and pass its value.",
         here(),
     )
 
@@ -79,9 +84,7 @@ def _run(*arrays: Any, op: Op, inputs: Types, outputs: Types) -> Sequence[Any]:
             op.write(*arrays)
             return []
         case ops.J() if is_innermost_j(op):
-            op = identify_rules(
-                op
-            )  # So that the next trace of the same function finds this program.
+            op = identify_rules(op)  # So that the function's next trace finds this program.
     places = tuple(x.sharding if getattr(x, "committed", False) else None for x in arrays)
     return _as_program(op, inputs, outputs, places, settings())([jnp.asarray(x) for x in arrays])
 

@@ -6,7 +6,8 @@ from typing import Any, ParamSpec, TypeVar
 
 from anfgrad.closed import close
 from anfgrad.ir import ops
-from anfgrad.tracer.capture import name_of, traceable
+from anfgrad.nnx_calls import Copies, Originals, with_owner
+from anfgrad.tracer.capture import name_of
 from anfgrad.tracer.context import is_tracing
 
 P = ParamSpec("P")
@@ -37,7 +38,8 @@ def _marked(fn: Callable[P, R], mark: ops.Mark) -> Callable[P, R]:
             return fn(*args, **kwargs)
         # Every call is traced, and the arrays that it reads become its inputs. So calls share a
         # graph only if they do the same, whatever closure, global or attribute they consulted.
-        closed = close(lambda: traceable(fn)(*args, **kwargs), [], name_of(fn))
-        return closed.call([], mark)  # type: ignore[no-any-return]
+        originals = Originals((args, with_owner(fn, kwargs)))
+        closed = close(lambda: Copies(originals.packed).call(fn), [], name_of(fn))
+        return originals.finish(closed.call([], mark))  # type: ignore[no-any-return]
 
     return call

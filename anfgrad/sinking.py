@@ -11,6 +11,8 @@ from anfgrad.compiled import CompiledFunction, Options
 from anfgrad.ir.errors import CompileError
 from anfgrad.ir.graph import selected
 from anfgrad.ir.source import here
+from anfgrad.nnx_calls import Copies, Originals
+from anfgrad.nnx_heap import identical, is_patch
 from anfgrad.tracer.capture import traceable
 from anfgrad.tracer.leaves import Template, traced_flags
 
@@ -30,28 +32,44 @@ def _loop_of(step: Callable[[Any, Any], tuple[Any, Any]]) -> CompiledFunction:
         step, options = step.fn, step.options.for_any_arguments()
 
     def sunk(carry: Any, batches: Any) -> tuple[Any, Any]:
-        leaves, structure = jax.tree.flatten(carry)
+        originals, keeps_objects = Originals(carry), False
+        leaves, structure = jax.tree.flatten(originals.packed)
         holes = traced_flags(leaves, structure)
         template = Template(leaves, structure, holes)
 
         def body(arrays: list[Any], batch: Any) -> tuple[list[Any], Any]:
-            result = traceable(step)(template.fill(arrays), batch)
+            nonlocal keeps_objects
+            copies = Copies(template.fill(arrays))
+            before = copies.heap.contents()
+            result = traceable(step)(copies.tree, batch)
             is_pair = isinstance(result, tuple | list) and len(result) == 2
-            new, new_structure = jax.tree.flatten(result[0] if is_pair else None)
+            returned = Originals(result[0] if is_pair else None)
+            keeps_objects = identical(returned.heap.objects, copies.heap.objects)
+            loses_updates = not keeps_objects and jax.tree.leaves(copies.heap.changes(before))
+            new, new_structure = jax.tree.flatten(returned.packed)
             static = [not hole for hole in holes]
             if (
                 not is_pair
+                or loses_updates
                 or new_structure != structure
                 or selected(new, static) != selected(leaves, static)
             ):
                 raise CompileError(
                     "the step given to `sink` does not return a carry like the one that it takes.",
-                    "Return (carry, out), with the carry's structure and static leaves unchanged.",
+                    "Return (carry, out), with the carry's structure and static leaves unchanged, "
+                    "and with the NNX objects that the step updates.",
                     here(),
                 )
             return selected(new, holes), result[1]
 
         arrays, outs = lax.scan(body, selected(leaves, holes), batches)
-        return template.fill(arrays), outs
+        last = template.fill(arrays)
+        if not keeps_objects:
+            return Copies(last).tree, outs
+        return jax.tree.map(
+            lambda x: originals.heap.apply(x, create=False) if is_patch(x) else x,
+            last,
+            is_leaf=is_patch,
+        ), outs
 
     return CompiledFunction(sunk, options)

@@ -18,11 +18,12 @@ from anfgrad.ir.errors import CompileError
 from anfgrad.ir.importer import constrain
 from anfgrad.ir.source import here
 from anfgrad.ir.types import TOKEN, is_array
+from anfgrad.nnx_calls import Copies, Outcome
 from anfgrad.options import Options
 from anfgrad.passes.pipeline import Stage
 from anfgrad.report import Report
-from anfgrad.stateful import run_with_parameters
-from anfgrad.tracer.capture import name_of, traceable
+from anfgrad.stateful import StatePlan
+from anfgrad.tracer.capture import name_of
 from anfgrad.tracer.context import settings
 from anfgrad.tracer.leaves import Template, spread
 from anfgrad.tracer.parameter import Parameter
@@ -44,10 +45,15 @@ class Specialisation:
         stand_ins = {p: p if p in as_themselves else _stand_in(p) for p in arguments.parameters}
         self._passed = {p: i for i, p in enumerate(stand_ins.values())}
         template = arguments.template(stand_ins)
+        self._is_donated = arguments.within(donated) if donated else [False] * len(arguments.arrays)
 
         def of_arrays(*arrays: Any) -> Any:
-            args, kwargs = template.fill(arrays)
-            return traceable(fn)(*args, **kwargs)
+            copies = Copies(template.fill(arrays))
+            result = copies.call(fn)
+            # An NNX object goes on using what the step has not replaced, such as frozen weights.
+            kept = set(map(id, copies.arrays()))
+            self._is_donated = [d and id(x) not in kept for d, x in zip(self._is_donated, arrays)]
+            return result
 
         start = time.perf_counter()
         self._closed = closed = close(of_arrays, arguments.types, name_of(fn), only_tracers=False)
@@ -55,8 +61,10 @@ class Specialisation:
         self.closed_over = frozenset(closed.touched).difference(self._passed)
         self.holds_tracers = any(isinstance(a.value, jax.core.Tracer) for a in closed.graph.arrays)
         self._returns_parameters = any(isinstance(x, Parameter) for x in closed.result.leaves)
+        self._passed_at = [
+            (i, self._passed[p]) for i, p in enumerate(closed.touched) if p in self._passed
+        ]
 
-        self._is_donated = arguments.within(donated) if donated else [False] * len(arguments.arrays)
         self._asked_in = arguments.spread(options.in_shardings)
         self._found_in = list(map(_placement, arguments.arrays))
         self._to_place = [
@@ -67,6 +75,7 @@ class Specialisation:
         self._lock = threading.Lock()
         self._program: Program | None = None
         self._execute: Callable[[Sequence[Any]], Sequence[Any]] | None = None
+        self._state = StatePlan.of(closed, None)
         self._overwritten: list[int] = []
         self._captured: list[Any] = []
         self._identify: Callable[[Any], Any] = _buffer
@@ -81,7 +90,7 @@ class Specialisation:
 
     def run(self, arguments: Arguments) -> Any:
         if self._execute is None:
-            self._prepare(arguments)
+            self.prepare(arguments)
         arrays = arguments.arrays
         if self._to_place:
             arrays = list(arrays)
@@ -91,9 +100,10 @@ class Specialisation:
         if not closed.touched:
             outputs = self._launch(arrays)
         else:
-            touched = self._actual(closed.touched, arguments)
-            written = self._actual(closed.written, arguments)
-            outputs = run_with_parameters(self._launch, touched, written, arrays)
+            touched = list(closed.touched)
+            for i, passed in self._passed_at:
+                touched[i] = arguments.parameters[passed]
+            outputs = self._state.run(self._launch, touched, arrays)
         if self._returns_parameters:
             holes = [i in result.holes for i in range(len(result.leaves))]
             result = Template(self._actual(result.leaves, arguments), result.structure, holes)
@@ -104,8 +114,6 @@ class Specialisation:
         return Report(self._closed, program, [self._capture, *program.stages])
 
     def _actual(self, items: list[Any], arguments: Arguments) -> list[Any]:
-        if not self._passed:
-            return items
         return [
             arguments.parameters[self._passed[x]]
             if isinstance(x, Parameter) and x in self._passed
@@ -127,7 +135,10 @@ class Specialisation:
                         arrays[i] = jnp.copy(arrays[i])
         return self._execute(arrays)
 
-    def _prepare(self, arguments: Arguments) -> None:
+    def prepare(self, arguments: Arguments) -> None:
+        """Compile, if that is still to do."""
+        if self._execute is not None:
+            return
         if self.holds_tracers or any(isinstance(x, jax.core.Tracer) for x in arguments.arrays):
             raise CompileError(
                 "this call uses a tracer that has leaked from a function that was traced earlier.",
@@ -139,7 +150,8 @@ class Specialisation:
             self._execute = interpret_graph(self._closed.graph, self._boundary())
             return
         schedule = self._compiled().schedule
-        self._overwritten, self._captured = schedule.donated, schedule.captured
+        self._state, self._captured = StatePlan.of(self._closed, schedule), schedule.captured
+        self._overwritten = [i for i in schedule.donated if i >= len(self._closed.touched)]
         self._execute = schedule
 
     def _compiled(self) -> Program:
@@ -171,7 +183,10 @@ class Specialisation:
         )
 
     def _asked_out(self, structure: Any) -> list[Any]:
-        return spread(self._options.out_shardings, structure, "out_shardings")
+        asked, root = self._options.out_shardings, structure.node_data()
+        if root is not None and root[0] is Outcome:
+            asked = Outcome(asked, None)  # type: ignore[arg-type]
+        return spread(asked, structure, "out_shardings")
 
 
 def _stand_in(parameter: Parameter) -> Parameter:

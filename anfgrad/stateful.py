@@ -1,70 +1,99 @@
 """Runs a step that reads and writes Parameters, so that they all end up from one step."""
 
-import contextlib
 import signal
-import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 
+from anfgrad.backend_xla.schedule import Schedule
+from anfgrad.closed import Closed
 from anfgrad.tracer.parameter import STATE_LOCK, Parameter
 
+T = TypeVar("T")
 
-def run_with_parameters(
-    launch: Callable[[Sequence[Any]], Sequence[Any]],
-    touched: Sequence[Parameter],
-    written: Sequence[Parameter],
-    arrays: Sequence[Any],
-) -> Sequence[Any]:
-    """`launch` maps `(*touched, *arrays)` to `(*written, *results)`, and overwrites the written."""
-    with STATE_LOCK, _interrupts_held() if written else contextlib.nullcontext():
-        for parameter in written:
-            storage = parameter.storage
-            if storage.is_shared:
-                storage.array, storage.is_shared = jnp.copy(parameter.value), False
-        inputs = [*[parameter.storage.array for parameter in touched], *arrays]
+
+class StatePlan(NamedTuple):
+    """What a program does to the buffers of the Parameters that it touches, by their positions."""
+
+    written: list[int]
+    overwritten: list[int]  # In place.
+    shared: list[int]  # These may have a second holder afterwards.
+
+    @classmethod
+    def of(cls, closed: Closed, schedule: Schedule | None) -> "StatePlan":
+        position = {parameter: i for i, parameter in enumerate(closed.touched)}
+        written = [position[parameter] for parameter in closed.written]
+        if schedule is None:  # The interpreter may pass any array through.
+            return cls(written, [], list(position.values()))
+        returned = Counter(schedule.graph.outputs)
+        computed = {output for launch in schedule.launches for output in launch.part.outputs}
+        final = dict(zip(written, schedule.graph.outputs, strict=False))
+        shared = [
+            i
+            for i, param in enumerate(schedule.params[: len(position)])
+            if (
+                returned[final[i]] > 1 or final[i] not in computed
+                if i in final
+                else param in returned
+            )
+        ]
+        return cls(written, [i for i in schedule.donated if i in final], shared)
+
+    def run(
+        self,
+        launch: Callable[[Sequence[Any]], Sequence[Any]],
+        touched: Sequence[Parameter],
+        arrays: Sequence[Any],
+    ) -> Sequence[Any]:
+        """`launch` maps `(*touched, *arrays)` to `(*written, *results)`; this gives the results."""
+        with STATE_LOCK:
+            if self.written:
+                return uninterrupted(self._run, launch, touched, arrays)
+            return self._run(launch, touched, arrays)
+
+    def _run(
+        self,
+        launch: Callable[[Sequence[Any]], Sequence[Any]],
+        touched: Sequence[Parameter],
+        arrays: Sequence[Any],
+    ) -> Sequence[Any]:
+        storages = [parameter.storage for parameter in touched]
+        inputs = [storage.array for storage in storages]
+        for i in self.overwritten:
+            if storages[i].is_shared:
+                # Its own array stays in place meanwhile, so a failure loses nothing of it.
+                inputs[i] = jnp.copy(touched[i].value)
         try:
-            outputs = launch(inputs)
+            outputs = launch([*inputs, *arrays])
         except Exception as error:
-            if lost := [p for p in written if p.storage.array.is_deleted()]:
+            if lost := [p for p in touched if p.storage.array.is_deleted()]:
                 error.add_note(
-                    f"The step failed while writing in place, so {len(lost)} Parameters have lost "
-                    f"their values, {lost[0]!r} among them. Assign them again from a checkpoint."
+                    f"{len(lost)} of the step's Parameters have lost their values, {lost[0]!r} "
+                    "among them: a step failed while writing them in place, or their `.value` was "
+                    "donated. Assign all of them again from a checkpoint."
                 )
             raise
-        for parameter, array in zip(written, outputs, strict=False):
-            parameter.storage.array = array
-        if not set(map(id, inputs)).isdisjoint(map(id, outputs)):
-            _mark_aliases(touched, written, arrays, outputs)
-    return outputs[len(written) :]
+        for i, array in zip(self.written, outputs, strict=False):
+            storage = storages[i]
+            storage.array, storage.is_shared = array, False
+        for i in self.shared:
+            storages[i].is_shared = True
+        return outputs[len(self.written) :]
 
 
-def _mark_aliases(
-    touched: Sequence[Parameter],
-    written: Sequence[Parameter],
-    arrays: Sequence[Any],
-    outputs: Sequence[Any],
-) -> None:
-    """An array that a step passes through unchanged may now have two holders."""
-    held = [parameter.storage.array for parameter in touched]
-    holders = Counter(map(id, (*held, *arrays, *outputs[len(written) :])))
-    for parameter in touched:
-        parameter.storage.is_shared |= holders[id(parameter.storage.array)] > 1
-
-
-@contextlib.contextmanager
-def _interrupts_held() -> Iterator[None]:
-    """Ctrl-C waits until the block has ended. Only the main thread ever receives it."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
+def uninterrupted(fn: Callable[..., T], *args: Any) -> T:
+    """Ctrl-C waits until `fn` has returned."""
     received: list[Any] = []
-    previous = signal.signal(signal.SIGINT, lambda *arguments: received.append(arguments))
     try:
-        yield
+        previous = signal.signal(signal.SIGINT, lambda *arguments: received.append(arguments))
+    except ValueError:  # Only the main thread handles signals, and this is another.
+        previous = None
+    try:
+        return fn(*args)
     finally:
-        signal.signal(signal.SIGINT, previous)
+        if previous is not None:
+            signal.signal(signal.SIGINT, previous)
         if received:
             signal.raise_signal(signal.SIGINT)

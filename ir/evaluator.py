@@ -149,6 +149,9 @@ class Stager(Evaluator):
 class Interpreter(Evaluator):
     """Runs one primitive at a time, with Python's own branches and loops."""
 
+    def call(self, op: ops.Call, args: list[Any]) -> list[Any]:
+        return self.run(op.graph, args)
+
     def cond(self, op: ops.Cond, index: Any, args: list[Any]) -> list[Any]:
         return self.run(op.branches[int(index)], args)
 

@@ -73,7 +73,7 @@ class Op:
         return type(self).__name__
 
     @cached_property
-    def head(self) -> Hashable:
+    def head(self) -> Any:
         """What tables of rewrites are indexed by: a primitive's name, or one of our classes."""
         return type(self)
 

@@ -251,7 +251,7 @@ def _policy_keeps(policy: Callable[..., Any], eqn: JaxprEqn) -> bool:
 def constrain(x: jax.Array, sharding: jax.sharding.Sharding) -> jax.Array:
     if getattr(sharding, "mesh", jax.sharding.get_abstract_mesh()).explicit_axes:
         return jax.sharding.reshard(x, sharding)  # type: ignore[no-any-return]
-    return lax.with_shardingconstraint(x, sharding)  # type: ignore[no-any-return]
+    return lax.with_sharding_constraint(x, sharding)  # type: ignore[no-any-return]
 
 
 def _plain_loop(test: Any, body: Any, test_consts: int, consts: int, *args: Any) -> list[Any]:

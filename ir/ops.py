@@ -99,7 +99,8 @@ class Call(_OneGraph):
 
     @cached_property
     def features(self) -> frozenset[Hashable]:
-        return self.graph.features | {Call, type(self.mark)}
+        own: set[Any] = {Call, type(self.mark)}
+        return self.graph.features | own
 
 
 @dataclass(frozen=True)

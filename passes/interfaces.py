@@ -18,7 +18,7 @@ _NARROWABLE = frozenset({ops.Call, ops.Cond, ops.Scan, ops.While, ops.Fence})
 
 
 def _call_sites(graph: Graph) -> dict[Op, list[Node]]:
-    sites = defaultdict(list)
+    sites: dict[Op, list[Node]] = defaultdict(list)
     for node in graph.nodes:
         if isinstance(node.op, ops.Call | ops.Cond | ops.Scan | ops.While):
             sites[node.op].append(node)

@@ -5,13 +5,19 @@ flows from a read through that write, and recomputation never reloads or rewrite
 """
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from anfgrad.ir import ops
-from anfgrad.ir.builder import Builder
+from jax import lax
+from jax.experimental import io_callback
+
+from anfgrad.ir import effects, ops
+from anfgrad.ir.builder import Builder, map_graphs
 from anfgrad.ir.errors import CompileError
+from anfgrad.ir.evaluator import bind
 from anfgrad.ir.graph import Atom, Graph, Node, Op, Var, fresh, types_of
+from anfgrad.ir.importer import trace
 from anfgrad.ir.source import where
 
 
@@ -53,6 +59,42 @@ def lower_state(graph: Graph, state: Accesses) -> Graph:
             builder.copy(node)
     outputs = (*(current[parameter] for parameter in state.written), *builder.read(graph.outputs))
     return builder.finish((*params, *graph.params), outputs, graph.name)
+
+
+def in_one_order(graph: Graph) -> Graph:
+    """JAX orders prints among themselves, and I/O callbacks too, but not one against the other.
+
+    So where a graph with no state left has both, its prints become I/O callbacks.
+    """
+    has_both = {effects.read_or_print(), effects.write()} <= graph.effects
+    return _prints_as_callbacks(graph) if has_both else graph
+
+
+def _prints_as_callbacks(graph: Graph) -> Graph:
+    builder = Builder(share=False)
+    for node in graph.nodes:
+        op = node.op
+        # JAX cannot batch an ordered I/O callback.
+        if effects.read_or_print() not in op.effects or isinstance(op, ops.Batched):
+            builder.copy(node)
+        elif isinstance(op, ops.Print) or op.name in ("debug_print", "debug_callback"):
+            callback = trace(functools.partial(_as_callback, op), types_of(node.inputs))
+            inputs = builder.read(node.inputs)
+            builder.replace(node.outputs, builder.inline(callback, inputs, node.source))
+        else:
+            builder.copy(node, map_graphs(op, _prints_as_callbacks))
+    return builder.finish_like(graph)
+
+
+def _as_callback(op: Any, *operands: Any) -> list[None]:
+    def write(*arrays: Any) -> None:
+        if isinstance(op, ops.Print):
+            op.write(*arrays)
+        else:
+            bind(op, arrays)
+
+    io_callback(write, None, *lax.stop_gradient(operands[:-1]), ordered=True)
+    return [None]
 
 
 def _lower_nested(builder: Builder, node: Node, current: dict[Any, Atom]) -> None:

@@ -3,7 +3,7 @@
 import enum
 import functools
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -49,15 +49,17 @@ def _inside_equinox(structure: Any) -> tuple[bool, ...]:
     return tuple(walk(structure))
 
 
-def exactly(value: Any) -> Hashable:
+def exactly(value: Any) -> tuple[Any, ...]:
     """A key under which 1, 1.0 and True differ, as do 0.0 and -0.0."""
     if isinstance(value, tuple):
         return (type(value), *map(exactly, value))
-    return type(value), repr(value) if isinstance(value, float | complex) else value
+    is_inexact = isinstance(value, float | complex | np.inexact)
+    return type(value), repr(value) if is_inexact else value
 
 
 def spread(prefix: Any, structure: Any, option: str) -> list[Any]:
     """For each leaf of `structure`, its entry in a tree prefix such as `out_shardings`."""
+    prefix_structure: Any
     entries, prefix_structure = jax.tree.flatten(prefix, is_leaf=lambda x: x is None)
     try:
         subtrees = prefix_structure.flatten_up_to(structure.unflatten([0] * structure.num_leaves))

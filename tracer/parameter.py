@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import jax
@@ -16,9 +17,15 @@ from anfgrad.ir.errors import CompileError
 from anfgrad.ir.source import here
 from anfgrad.ir.types import TOKEN, Type, show
 from anfgrad.tracer.context import is_tracing
+from anfgrad.tracer.leaves import NUMBERS, is_array
 
 # Held from reading Parameters to writing them, so that calls from two threads lose no update.
 STATE_LOCK = threading.RLock()
+
+
+def transaction() -> contextlib.AbstractContextManager[Any]:
+    """Holds other threads off between a read and its write. A trace touches no buffer."""
+    return contextlib.nullcontext() if is_tracing() else STATE_LOCK
 
 
 class Storage:
@@ -40,11 +47,52 @@ def _operator(function: Callable[..., Any], reflected: bool = False) -> Callable
     return method
 
 
+def _in_place(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    """Without these, `self.count += 1` would replace the Parameter, and lose the update."""
+
+    def method(parameter: Parameter, operand: Any) -> Parameter:
+        with transaction():
+            parameter.assign(function(parameter.value, _plain(operand)))
+        return parameter
+
+    return method
+
+
+def _equality(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    """By value against an array or a number. Two Parameters are equal only if they are one."""
+
+    def method(parameter: Parameter, other: Any) -> Any:
+        by_value = is_array(other) or isinstance(other, NUMBERS)
+        return function(parameter.value, other) if by_value else NotImplemented
+
+    return method
+
+
+def _as_array(value: Any) -> jax.Array:
+    """A NumPy array is copied, since its owner may go on to change it."""
+    value = _plain(value)
+    return value if isinstance(value, jax.Array) else jnp.array(value)
+
+
+def _is_weak(array: jax.Array) -> bool:
+    return jax.typeof(array).weak_type  # type: ignore[no-any-return]
+
+
 def _plain(value: Any) -> Any:
     return value.value if isinstance(value, Parameter) else value
 
 
-class Parameter:
+class _PointsAtValue(type):
+    """JAX names the type of an argument that it cannot take, so this puts the advice there.
+
+    Defining `__jax_array__` would not do: JAX refuses that too, with advice that is wrong here.
+    """
+
+    def __repr__(cls) -> str:
+        return f"<class '{cls.__name__}' (for its array, use .value)>"
+
+
+class Parameter(metaclass=_PointsAtValue):
     """An array that compiled functions read and write in place, as plain Python would.
 
     Its shape and dtype are fixed. Close over it, keep it in an object, or pass it as an argument.
@@ -59,9 +107,9 @@ class Parameter:
                 "Create it outside, and assign to it here.",
                 here(),
             )
-        array = jnp.asarray(_plain(value))
+        array = _as_array(value)
         self.name = name
-        self.storage = Storage(array.astype(array.dtype) if array.weak_type else array)
+        self.storage = Storage(array.astype(array.dtype) if _is_weak(array) else array)
         self.type: Type = jax.typeof(self.storage.array)
         self.placement = array.sharding if array.committed else None
 
@@ -92,8 +140,8 @@ class Parameter:
         self.assign(value)
 
     def assign(self, value: Any) -> None:
-        array = jnp.asarray(_plain(value))
-        if array.weak_type and jnp.result_type(array, self.dtype) == self.dtype:
+        array = _as_array(value)
+        if _is_weak(array) and jnp.result_type(array, self.dtype) == self.dtype:
             array = array.astype(self.dtype)
         if (array.shape, array.dtype) != (self.shape, self.dtype):
             raise CompileError(
@@ -110,12 +158,13 @@ class Parameter:
             self.storage.array, self.storage.is_shared = array, True
 
     def assign_add(self, value: Any) -> None:
-        with STATE_LOCK:
-            self.assign(self.value + _plain(value))
+        self.__iadd__(value)
 
     def assign_sub(self, value: Any) -> None:
-        with STATE_LOCK:
-            self.assign(self.value - _plain(value))
+        self.__isub__(value)
+
+    def __iter__(self) -> Iterator[jax.Array]:
+        return iter(self.value)
 
     def __repr__(self) -> str:
         return f"Parameter({show(self.type)}{f', name={self.name!r}' if self.name else ''})"
@@ -125,7 +174,7 @@ class Parameter:
             f"{self!r} is used where an array is expected.", "Use its `.value`.", here()
         )
 
-    __jax_array__ = __array__ = __bool__ = _refuse
+    __array__ = __bool__ = __float__ = __int__ = _refuse
 
     __add__, __radd__ = _operator(operator.add), _operator(operator.add, True)
     __sub__, __rsub__ = _operator(operator.sub), _operator(operator.sub, True)
@@ -139,3 +188,22 @@ class Parameter:
     __gt__, __ge__ = _operator(operator.gt), _operator(operator.ge)
     __neg__, __abs__ = _operator(operator.neg), _operator(operator.abs)
     __getitem__ = _operator(operator.getitem)
+    __eq__, __ne__ = _equality(operator.eq), _equality(operator.ne)
+    __hash__ = object.__hash__
+    __iadd__, __isub__ = _in_place(operator.add), _in_place(operator.sub)
+    __imul__, __itruediv__ = _in_place(operator.mul), _in_place(operator.truediv)
+    __ifloordiv__, __imod__ = _in_place(operator.floordiv), _in_place(operator.mod)
+    __ipow__, __imatmul__ = _in_place(operator.pow), _in_place(operator.matmul)
+
+
+def parameters_of(weights: Any) -> list[Parameter]:
+    """The distinct leaves of a pytree of Parameters."""
+    leaves = jax.tree.leaves(weights)
+    for leaf in leaves:
+        if not isinstance(leaf, Parameter):
+            raise CompileError(
+                f"`weights` holds a {type(leaf).__name__}.",
+                "It takes a pytree of ag.Parameter; differentiate arrays through `argnums`.",
+                here(),
+            )
+    return list(dict.fromkeys(leaves))

@@ -1,4 +1,4 @@
-"""A call's arguments, split into the arrays that go to the device and the key that picks a program."""
+"""A call's arguments, split into arrays for the device and a key that picks the program."""
 
 import inspect
 import operator
@@ -77,6 +77,7 @@ class Arguments:
                 Whole(x) if static.has_position(i, count) else x for i, x in enumerate(args)
             )
             kwargs = {k: Whole(x) if k in static.names else x for k, x in kwargs.items()}
+        self.structure: Any
         leaves, self.structure = jax.tree_util.tree_flatten((args, kwargs))
         self.leaves = self.arrays = leaves
         self.holes: list[bool] | None = None

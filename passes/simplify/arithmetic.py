@@ -32,7 +32,8 @@ def _is_ordinary(value: np.generic | None) -> bool:
         return False
     if value.dtype.kind != "f":
         return True
-    return bool(value == 0 or np.finfo(value.dtype).tiny <= abs(value) < np.inf)  # type: ignore[operator, type-var, arg-type]
+    magnitude = abs(value.item())
+    return bool(magnitude == 0 or float(jnp.finfo(value.dtype).tiny) <= magnitude < np.inf)
 
 
 def _number(value: np.generic, node: Node) -> Const | None:

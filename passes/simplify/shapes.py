@@ -25,6 +25,10 @@ def _is_reshape(node: Node | None) -> bool:
         return False
     if node.op.name == "reshape":
         return setting(node, "dimensions") is None
+    if node.op.name == "broadcast_in_dim":
+        axes = list(setting(node, "broadcast_dimensions"))
+        if axes != sorted(axes):  # It transposes too.
+            return False
     return size(node.inputs[0].type) == size(node.outputs[0].type) > 0
 
 

@@ -7,6 +7,7 @@ from anfgrad.ir import ops
 from anfgrad.ir.builder import Builder, memoised
 from anfgrad.ir.errors import CompileError
 from anfgrad.ir.graph import START, Atom, Graph, Node, Op, free_vars, types_of
+from anfgrad.ir.phases import Phase, tagged
 from anfgrad.ir.source import where
 from anfgrad.ir.types import TOKEN, is_ref
 
@@ -26,7 +27,8 @@ def cut(
         if any(output in needed and output.type is not TOKEN for output in node.outputs):
             again.append(node._replace(op=silence(node.op)))
             needed.update(node.inputs)
-    nodes = [*reversed(again), *joint.backward]
+    backward_nodes = tagged(joint.backward, Phase.BACKWARD, joint.forward)
+    nodes = [*tagged(reversed(again), Phase.REBUILT, joint.forward), *backward_nodes]
     given = set(joint.cotangents)
     free = [var for var in free_vars(nodes, wanted) if var not in given]
     residuals = [var for var in free if var.type is not TOKEN]
@@ -37,7 +39,7 @@ def cut(
     params = (*residuals, *joint.cotangents)
     if fence and not replay and joint.gradients:
         held = [param for param in params if not is_ref(param.type)]
-        source = joint.backward[0].source if joint.backward else None
+        source = backward_nodes[0].source if backward_nodes else None
         builder.replace(held, builder.emit(ops.Fence(), held, types_of(held), source))
     for node in nodes:
         builder.copy(node)

@@ -1,13 +1,16 @@
 """What a compiled graph shows about the user's lines."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from anfgrad.budget import show_bytes
-from anfgrad.ir.graph import Graph
+from anfgrad.ir import ops
+from anfgrad.ir.graph import Graph, Node
+from anfgrad.ir.phases import Phase, phase_of
 from anfgrad.ir.source import where
 from anfgrad.ir.types import Type, nbytes, show
 from anfgrad.passes.memory import materialised
+
+JAX_GRAD_ADVICE = "jax.grad, which cannot be planned: use ag.grad or ag.value_and_grad."
 
 
 class Tensor(NamedTuple):
@@ -16,50 +19,67 @@ class Tensor(NamedTuple):
     line: str | None
 
     def __str__(self) -> str:
-        return f"{show_bytes(nbytes(self.type)):>10}  {show(self.type)} {self.operation}  {self.line or ''}"
+        size = show_bytes(nbytes(self.type))
+        return f"{size:>10}  {show(self.type)} {self.operation}  {self.line or ''}"
+
+
+def line_near(node: Node) -> str | None:
+    """Its own line or, for a loop that a pass made, the first one inside it."""
+    inside = (n for graph in node.op.graphs for inner in graph.walk() for n in inner.nodes)
+    return where(node.source) or next(filter(None, (where(n.source) for n in inside)), None)
 
 
 def largest_tensors(graph: Graph, count: int) -> list[Tensor]:
-    """The largest intermediates that get a buffer, one for each line and size."""
+    """The largest values that get a buffer and are no result, one for each line and size."""
 
-    def stored() -> Iterator[tuple[Type, str, object]]:
-        for inner in graph.walk():
-            buffers = materialised(inner.nodes, inner.outputs)
-            for node in inner.nodes:
-                if node.op.name not in ("Call", "Cond"):
-                    yield from (
-                        (v.type, node.op.name, node.source) for v in node.outputs if v in buffers
-                    )
+    callers: dict[Graph, Node] = {}
+    stored: list[tuple[Type, Node, Graph]] = []
+    for inner in graph.walk():
+        buffers = materialised(inner.nodes, inner.outputs).difference(graph.outputs)
+        for node in inner.nodes:
+            callers.update(dict.fromkeys(node.op.graphs, node))
+            if not isinstance(node.op, ops.Call | ops.Cond):
+                stored += [(v.type, node, inner) for v in node.outputs if v in buffers]
 
     found: dict[tuple[str | None, int], Tensor] = {}
-    for type, operation, source in sorted(stored(), key=lambda entry: -nbytes(entry[0])):
-        line = where(source)  # type: ignore[arg-type]
-        found.setdefault((line, nbytes(type)), Tensor(type, operation, line))
-        if len(found) == count:
+    for type, node, inner in sorted(stored, key=lambda entry: -nbytes(entry[0])):
+        if len(found) == count or not nbytes(type):
             break
+        line = line_near(node) or line_near(callers.get(inner, node))
+        found.setdefault((line, nbytes(type)), Tensor(type, node.op.name, line))
     return list(found.values())
 
 
+def is_jax_backward(node: Node) -> bool:
+    """JAX's reverse mode leaves its mark on the names of nodes."""
+    names = str(node.source.name_stack) if node.source else ""
+    return "transpose(" in names and "jvp(" in names
+
+
 def jax_gradient_line(graph: Graph) -> str | None:
-    """Where JAX's own reverse mode has left its mark on the names of nodes, if it has."""
-    for node in (node for inner in graph.walk() for node in inner.nodes):
-        if node.source is not None and "transpose(" in str(node.source.name_stack):
-            return where(node.source) or "an unknown line"
+    """A line that `jax.grad` differentiated, if any. Our own derived rules bear JAX's mark too."""
+    pending, seen = [graph], {graph}
+    while pending:
+        for node in pending.pop().nodes:
+            if phase_of(node.source) is not Phase.FORWARD:
+                continue
+            if is_jax_backward(node):
+                return where(node.source) or "an unknown line"
+            pending += [inner for inner in node.op.graphs if inner not in seen]
+            seen.update(node.op.graphs)
     return None
 
 
 def budget_advice(graph: Graph, budget: int, minimum: int, fixed: int) -> str:
+    tensors = largest_tensors(graph, 5)
     lines = [
-        f"{graph.name} does not fit in a memory_budget of {show_bytes(budget)}. The smallest budget "
-        f"that works is {minimum} bytes ({show_bytes(minimum)}). Its arguments and results take "
-        f"{show_bytes(fixed)}, and its largest other tensors are:",
-        *map(str, largest_tensors(graph, 5)),
+        f"{graph.name} does not fit in a memory_budget of {show_bytes(budget)}. The smallest "
+        f"budget that works is {minimum} bytes ({show_bytes(minimum)}). Its arguments and results "
+        f"take {show_bytes(fixed)}{', and its largest other tensors are:' if tensors else '.'}",
+        *map(str, tensors),
     ]
     if line := jax_gradient_line(graph):
-        lines.append(
-            f"A gradient ({line}) comes from jax.grad, which cannot be planned: use ag.grad or "
-            "ag.value_and_grad."
-        )
+        lines.append(f"The gradient of {line} comes from {JAX_GRAD_ADVICE}")
     lines.append(
         "Raise the budget, donate the arguments that the step replaces, or use a smaller batch."
     )

@@ -2,22 +2,34 @@
 
 import dataclasses
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 from anfgrad.ir import ops
 from anfgrad.ir.graph import START, Atom, Const, Graph, Node, Op
-from anfgrad.ir.source import brief
+from anfgrad.ir.source import Source, brief
 from anfgrad.ir.types import show
 
 
 def format_graph(graph: Graph, *, lines: bool = True) -> str:
     """Each distinct graph stands once. `~` marks a weak type; `lines` adds the user's lines."""
+    return "\n".join(
+        f"{text}  # {line}" if lines and (line := brief(source)) else text
+        for text, source in listing(graph)
+    )
+
+
+def listing(graph: Graph) -> Iterator[tuple[str, Source]]:
+    """Each line of the text, with the source of its node."""
     names: dict[Graph, str] = {}
     taken: Counter[str] = Counter()
     for inner in graph.walk():
         taken[inner.name] += 1
         names[inner] = inner.name + (f"_{taken[inner.name]}" if taken[inner.name] > 1 else "")
-    return "\n\n".join(_format_one(inner, names, lines) for inner in names)
+    for inner in names:
+        if inner is not graph:
+            yield "", None
+        yield from _definition(inner, names)
 
 
 def variable_names(graph: Graph) -> dict[Atom, str]:
@@ -26,7 +38,7 @@ def variable_names(graph: Graph) -> dict[Atom, str]:
     return names | {output: f"v{i}" for i, output in enumerate(outputs)}
 
 
-def _format_one(graph: Graph, graph_names: dict[Graph, str], lines: bool) -> str:
+def _definition(graph: Graph, graph_names: dict[Graph, str]) -> Iterator[tuple[str, Source]]:
     names = variable_names(graph)
 
     def use(atom: Atom) -> str:
@@ -42,12 +54,12 @@ def _format_one(graph: Graph, graph_names: dict[Graph, str], lines: bool) -> str
     def statement(node: Node) -> str:
         settings = [f"{key}={_format_value(v, graph_names)}" for key, v in _settings(node.op)]
         call = f"{node.op.name}({', '.join([*map(use, node.inputs), *settings])})"
-        line = brief(node.source) if lines else ""
-        text = f"{define(node.outputs)} = {call}" if node.outputs else call
-        return f"{text}  # {line}" if line else text
+        return f"{define(node.outputs)} = {call}" if node.outputs else call
 
-    body = [*map(statement, graph.nodes), f"return {', '.join(map(use, graph.outputs))}".rstrip()]
-    return "\n    ".join([f"def {graph_names[graph]}({define(graph.params)}):", *body])
+    yield f"def {graph_names[graph]}({define(graph.params)}):", None
+    for node in graph.nodes:
+        yield f"    {statement(node)}", node.source
+    yield f"    return {', '.join(map(use, graph.outputs))}".rstrip(), None
 
 
 def _settings(op: Op) -> list[tuple[str, Any]]:

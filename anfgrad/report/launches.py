@@ -1,0 +1,95 @@
+"""A step's shared graphs, and its launches with their repeats folded."""
+
+import itertools
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+from types import CodeType
+from typing import NamedTuple
+
+from anfgrad.ir import ops
+from anfgrad.ir.graph import Graph, Node
+from anfgrad.ir.source import is_users_file
+
+_LONGEST_PERIOD = 8
+
+
+class Run(NamedTuple):
+    """The `period` items from `start`, `repeats` times over."""
+
+    start: int
+    period: int
+    repeats: int
+
+
+def folded(items: Sequence[Hashable]) -> Iterator[Run]:
+    start = 0
+    while start < len(items):
+        best = Run(start, 1, 1)
+        for period in range(1, min(_LONGEST_PERIOD, len(items) - start) + 1):
+            stop = start + period
+            while stop < len(items) and items[stop] == items[stop - period]:
+                stop += 1
+            repeats = (stop - start) // period
+            if repeats > 1 and repeats * period > best.repeats * best.period:
+                best = Run(start, period, repeats)
+        yield best
+        start += best.repeats * best.period
+
+
+def with_singles_joined(runs: Sequence[Run]) -> list[Run]:
+    joined: list[Run] = []
+    for run in runs:
+        if joined and run.repeats == joined[-1].repeats == 1:
+            run = Run(joined[-1].start, joined.pop().period + run.period, 1)
+        joined.append(run)
+    return joined
+
+
+def shared_graphs(graph: Graph) -> list[tuple[Graph, int]]:
+    """Each graph that is called from more than one place, and from how many."""
+    within: dict[Graph, Counter[Graph]] = {}
+
+    def calls(graph: Graph) -> Counter[Graph]:
+        if graph not in within:
+            found: Counter[Graph] = Counter()
+            for op in (node.op for node in graph.nodes):
+                found.update(op.graphs if isinstance(op, ops.Call) else ())
+                for inner in op.graphs:
+                    found.update(calls(inner))
+            within[graph] = found
+        return within[graph]
+
+    return [(inner, count) for inner, count in calls(graph).items() if count > 1]
+
+
+def node_count(graph: Graph) -> int:
+    return sum(len(inner.nodes) for inner in graph.walk())
+
+
+def line_of(graph: Graph) -> str | None:
+    """The graph's first line in the innermost of the user's functions that holds all of it.
+
+    Its first node's own line is most often in some helper that every layer calls.
+    """
+    stacks = [s for inner in graph.walk() for node in inner.nodes if (s := _users_frames(node))]
+    frames: set[tuple[CodeType, int]] = set()
+    for depth in itertools.count():
+        deeper = [stack[depth] for stack in stacks if len(stack) > depth]
+        if len(frames) > 1 or not deeper:
+            break
+        # JAX starts a new stack in each function that it traces, so not all are in one function.
+        ((function, _),) = Counter(code for code, _ in deeper).most_common(1)
+        frames = {frame for frame in deeper if frame[0] is function}
+        stacks = [stack for stack in stacks if stack[depth:] and stack[depth][0] is function]
+    return f"{function.co_filename}:{min(line for _, line in frames)}" if frames else None
+
+
+def _users_frames(node: Node) -> list[tuple[CodeType, int]]:
+    """Outermost first."""
+    if node.source is None or (traceback := node.source.traceback) is None:
+        return []
+    return [
+        (code, traceback.code_addr2line(code, offset))
+        for code, offset in zip(*traceback.raw_frames(), strict=True)
+        if is_users_file(code.co_filename)
+    ][::-1]

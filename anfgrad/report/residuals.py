@@ -1,0 +1,139 @@
+"""What a compiled graph keeps for its backward pass and what it computes again, by source line."""
+
+import functools
+from collections import Counter
+from collections.abc import Iterable
+
+from anfgrad.findings import is_jax_backward, line_near
+from anfgrad.ir import ops
+from anfgrad.ir.cost import Costs, is_free
+from anfgrad.ir.graph import Atom, Graph, Node, Var
+from anfgrad.ir.phases import Phase, phase_of
+from anfgrad.ir.types import nbytes
+from anfgrad.passes.memory import materialised
+
+# An amount for each `file:line`.
+ByLine = Counter[str | None]
+
+
+class Residuals:
+    """Each answer is worked out once for each distinct graph."""
+
+    def __init__(self, costs: Costs) -> None:
+        self._costs = costs
+        self.kept_bytes = functools.cache(self._kept_bytes)
+        self.rebuilt_bytes = functools.cache(self._rebuilt_bytes)
+        self.rebuilt_seconds = functools.cache(self._rebuilt_seconds)
+        self._phases = functools.cache(self._phases_of)
+        self._makers = functools.cache(_makers)
+
+    def _phases_of(self, graph: Graph) -> list[Phase]:
+        """A loop that holds part of a backward pass, as a chunked one may, counts as part of it."""
+        return [
+            Phase.BACKWARD
+            if (own := _own_phase(node)) is Phase.FORWARD
+            and any(Phase.BACKWARD in self._phases(inner) for inner in node.op.graphs)
+            else own
+            for node in graph.nodes
+        ]
+
+    def made_in(self, graph: Graph, phase: Phase) -> set[Atom]:
+        nodes = zip(graph.nodes, self._phases(graph), strict=True)
+        return {v for node, own in nodes if own is phase for v in node.outputs}
+
+    def kept(self, graph: Graph) -> set[Atom]:
+        """The buffers that the graph's forward nodes make and its later phases read."""
+        return self._handed_on(graph, Phase.FORWARD, (Phase.BACKWARD, Phase.REBUILT))
+
+    def kept_within(self, node: Node) -> ByLine:
+        """The bytes that a gradient inside the node keeps, such as one for each microbatch."""
+        inner = node.op.graphs if _own_phase(node) is Phase.FORWARD else ()
+        most = max(map(self.kept_bytes, inner), key=Counter.total, default=Counter())
+        return _lifted(most, node, 1)
+
+    def _kept_bytes(self, graph: Graph) -> ByLine:
+        within = max(map(self.kept_within, graph.nodes), key=Counter.total, default=Counter())
+        return self._by_line(graph, self.kept(graph)) + within
+
+    def _rebuilt_bytes(self, graph: Graph) -> ByLine:
+        """Of the buffers that the backward pass reads, those that were not kept."""
+        found = self._by_line(graph, self._handed_on(graph, Phase.REBUILT, (Phase.BACKWARD,)))
+        for node in graph.nodes:
+            if node.op.graphs and phase_of(node.source) is not Phase.REBUILT:
+                inner = max(map(self.rebuilt_bytes, node.op.graphs), key=Counter.total)
+                found.update(_lifted(inner, node, getattr(node.op, "length", 1)))
+        return found
+
+    def _rebuilt_seconds(self, graph: Graph, is_rebuilt: bool = False) -> ByLine:
+        found: ByLine = Counter()
+        for node in graph.nodes:
+            again = is_rebuilt or phase_of(node.source) is Phase.REBUILT
+            seconds = self._costs.of_node(node)[0]
+            if node.op.graphs and seconds:
+                inner = max(node.op.graphs, key=self._costs.of_graph)
+                trips = seconds / self._costs.of_graph(inner)[0]
+                found.update(_lifted(self.rebuilt_seconds(inner, again), node, trips))
+            elif again:
+                found.update(_lifted(Counter([None]), node, seconds))
+        return found
+
+    def _handed_on(self, graph: Graph, maker: Phase, readers: Iterable[Phase]) -> set[Atom]:
+        phases = self._phases(graph)
+        pending = [
+            x for node, own in zip(graph.nodes, phases) if own in readers for x in node.inputs
+        ]
+        if not pending:
+            return set()
+        made, producers = self.made_in(graph, maker), _producers(graph)
+        stored, seen = materialised(graph.nodes, graph.outputs), set()
+        while pending:
+            if (atom := pending.pop()) in made and atom not in seen:
+                seen.add(atom)
+                # What XLA fuses into its reader holds its operands in its place.
+                pending += () if atom in stored else operands_of(producers[atom], atom)
+        return {atom for atom in seen & stored if not is_free(producers[atom])}
+
+    def _by_line(self, graph: Graph, atoms: set[Atom]) -> ByLine:
+        found: ByLine = Counter()
+        for node in graph.nodes:
+            for i, output in enumerate(node.outputs):
+                if output in atoms:
+                    found[self._line(node, i)] += nbytes(output.type)
+        return found
+
+    def _line(self, node: Node, position: int) -> str | None:
+        """The line that makes an output: for a call, a branch or a scan, one inside it."""
+        if isinstance(node.op, ops.Call | ops.Cond | ops.Scan):
+            for inner in node.op.graphs:
+                if maker := self._makers(inner).get(position):
+                    return self._line(*maker) or line_near(node)
+        return line_near(node)
+
+
+def operands_of(node: Node, output: Atom) -> tuple[Atom, ...]:
+    if isinstance(node.op, ops.Fence):
+        return (node.inputs[node.outputs.index(output)],)
+    return node.inputs
+
+
+def _producers(graph: Graph) -> dict[Atom, Node]:
+    return {output: node for node in graph.nodes for output in node.outputs}
+
+
+def _makers(graph: Graph) -> dict[int, tuple[Node, int]]:
+    """For each output that the graph computes, its node and its position there."""
+    made = {v: (node, i) for node in graph.nodes for i, v in enumerate(node.outputs)}
+    return {j: made[x] for j, x in enumerate(graph.outputs) if isinstance(x, Var) and x in made}
+
+
+def _own_phase(node: Node) -> Phase:
+    phase = phase_of(node.source)
+    return Phase.BACKWARD if phase is Phase.FORWARD and is_jax_backward(node) else phase
+
+
+def _lifted(amounts: ByLine, node: Node, times: float) -> ByLine:
+    """Amounts from inside a node. What has no line there, as in a library, takes the node's."""
+    lifted: ByLine = Counter()
+    for line, amount in amounts.items():
+        lifted.update({line or line_near(node): amount * times})
+    return lifted

@@ -1,0 +1,200 @@
+"""The report's content, as tables that the text and the page both lay out."""
+
+import linecache
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from anfgrad.budget import show_bytes
+from anfgrad.driver import Program
+from anfgrad.findings import JAX_GRAD_ADVICE, jax_gradient_line, largest_tensors
+from anfgrad.ir.graph import Graph
+from anfgrad.ir.source import where
+from anfgrad.ir.types import nbytes, show
+from anfgrad.passes.pipeline import Stage
+from anfgrad.report.launches import folded, line_of, node_count, shared_graphs, with_singles_joined
+from anfgrad.report.residuals import Residuals
+from anfgrad.report.timeline import PARTS, Moment
+from anfgrad.tracer.parameter import Parameter
+
+_RUNS_ON_SCREEN = 7
+
+
+class Line(NamedTuple):
+    """A line of the user's source."""
+
+    path: str
+    number: int
+
+    @classmethod
+    def at(cls, place: str | None) -> "Line | None":
+        path, _, number = (place or "").rpartition(":")
+        return cls(path, int(number)) if number.isdigit() else None
+
+    @property
+    def code(self) -> str:
+        return linecache.getline(self.path, self.number).rstrip()
+
+    def __str__(self) -> str:
+        return f"{os.path.basename(self.path)}:{self.number}"
+
+
+class Row(NamedTuple):
+    cells: tuple[str, ...]
+    line: Line | None = None
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    summary: str
+    rows: Sequence[Row]
+    align: str  # For each column, `<` or `>`.
+    on_screen: int  # How many rows the text has room for.
+    brief: Sequence[Row] = ()  # Fewer rows that say the same, for the text.
+
+
+def headline(name: str, program: Program, unplanned: Program | None) -> str:
+    text = f"{name}: peak memory {show_bytes(program.peak_bytes)}"
+    if program.budget == "min":
+        text += ", the smallest found"
+    elif program.budget is not None:
+        text += f", within a budget of {show_bytes(program.budget)}"
+    return text + (f" ({show_bytes(unplanned.peak_bytes)} with no budget)" if unplanned else "")
+
+
+def memory(peak: Moment, launches: int, members: dict[str, list[str]]) -> Section:
+    """`members` names the arguments in each part."""
+    total = peak.parts.total()
+    rows = [
+        Row((part, show_bytes(size), f"{size / total:.0%}", _named(members.get(part, []))))
+        for part in PARTS
+        if (size := peak.parts[part])
+    ]
+    summary = f"during launch {peak.launch + 1} of {launches}" if launches > 1 else ""
+    return Section("Memory at the peak", summary, rows, "<>><", len(PARTS))
+
+
+def _named(names: Sequence[str]) -> str:
+    if len(names) <= 2:
+        return ", ".join(names)
+    roots = dict.fromkeys(name.replace(".", "[").partition("[")[0] for name in names)
+    return f"{len(names)} arrays in {', '.join(roots)}"
+
+
+def tensors(program: Program) -> Section:
+    rows = [
+        Row((show_bytes(nbytes(t.type)), show(t.type), t.operation), Line.at(t.line))
+        for t in largest_tensors(program.graph, 10)
+    ]
+    return Section("Largest tensors", "", rows, "><<", 3)
+
+
+def plan(program: Program, unplanned: Program | None, residuals: Residuals) -> list[Section]:
+    graph, costs = program.graph, program.costs
+    seconds = costs.of_graph(graph)[0]
+    kept, spared = residuals.kept_bytes(graph), residuals.rebuilt_bytes(graph)
+    again = residuals.rebuilt_seconds(graph)
+    kept_rows = [Row((show_bytes(size),), Line.at(at)) for at, size in kept.most_common() if size]
+    rebuilt_rows = [
+        Row((show_bytes(spared[at]), f"{again[at] / seconds:.1%}"), Line.at(at))
+        for at in sorted(again, key=lambda at: (-spared[at], -again[at]))
+        if spared[at] or again[at] >= seconds / 2000
+    ]
+    # A value is sliced once in the forward pass and once in the backward, but is one line's.
+    chunks = {(where(c.source), c.type.shape): c for c in program.chunked}
+    saving = {at: nbytes(c.type) * (1 - 1 / c.slices) for at, c in chunks.items()}
+    chunk_rows = [
+        Row(
+            (show_bytes(saving[at]), f"{show(c.type)} in {c.slices} along axis {c.axis}"),
+            Line.at(at[0]),
+        )
+        for at, c in sorted(chunks.items(), key=lambda item: -saving[item[0]])
+    ]
+    not_kept = f"{show_bytes(spared.total())} not kept, for about "
+    not_kept += f"{again.total() / (seconds or 1):.0%} of the step's time"
+    return [
+        Section("Plan", _trade(program, unplanned), [], "", 0),
+        Section("Kept", f"{show_bytes(kept.total())} for the backward pass", kept_rows, ">", 2),
+        Section("Recomputed", not_kept, rebuilt_rows, ">>", 3),
+        Section("Chunked", "bytes saved by running in slices", chunk_rows, "><", 2),
+    ]
+
+
+def _trade(program: Program, unplanned: Program | None) -> str:
+    if unplanned is None:
+        return "no budget was given, so this is the fastest plan found"
+    saved = unplanned.peak_bytes - program.peak_bytes
+    if saved <= 0:
+        return "the fastest plan found" + (" fits" if program.budget != "min" else " is smallest")
+    before, after = (p.costs.of_graph(p.graph)[0] for p in (unplanned, program))
+    extra = max(after / (before or 1) - 1, 0)
+    return f"saves {show_bytes(saved)} at the peak, for an estimated {extra:.0%} more time"
+
+
+def unplanned_gradient(traced: Graph) -> list[Section]:
+    place = jax_gradient_line(traced)
+    summary = f"from {JAX_GRAD_ADVICE}"
+    return (
+        [Section("Unplanned gradient", summary, [Row((), Line.at(place))], "", 1)] if place else []
+    )
+
+
+def distribution(description: object) -> list[Section]:
+    rows = [Row((line,)) for line in str(description).splitlines()]
+    return [] if description is None else [Section("Devices", "", rows, "<", len(rows))]
+
+
+def cells(program: Program) -> Section:
+    shared = shared_graphs(program.graph)
+    shared.sort(key=lambda entry: -node_count(entry[0]) * entry[1])
+    rows = [
+        Row((graph.name, f"{count} calls", f"{node_count(graph)} nodes"), Line.at(line_of(graph)))
+        for graph, count in shared
+    ]
+    return Section("Shared cells", "", rows, "<>>", 3)
+
+
+def order(program: Program) -> Section:
+    launches = program.schedule.launches
+    graphs = [launch.part.graph for launch in launches]
+
+    def row(start: int, period: int, repeats: int) -> Row:
+        names = ", ".join(graph.name for graph in graphs[start : start + period])
+        if repeats > 1:
+            names = f"{repeats} x {f'({names})' if period > 1 else names}"
+        stop = start + period * repeats
+        span = f"{start + 1}-{stop}" if stop > start + 1 else str(stop)
+        heaviest = max(graphs[start : start + period], key=program.costs.of_graph)
+        return Row((span, names), Line.at(line_of(heaviest)))
+
+    runs = list(folded([launch.kernel for launch in launches]))
+    joined = runs if len(runs) <= _RUNS_ON_SCREEN else with_singles_joined(runs)
+    executables = len({launch.kernel for launch in launches})
+    summary = f"{_counted(len(launches), 'launch')} of {_counted(executables, 'executable')}"
+    rows, brief = [row(*run) for run in runs], [row(*run) for run in joined]
+    return Section("Execution order", summary, rows, "><", _RUNS_ON_SCREEN, brief)
+
+
+def updates(written: Sequence[Parameter]) -> Section:
+    names = [parameter.name or f"unnamed {show(parameter.type)}" for parameter in written]
+    rows = [Row((name, show(p.type))) for name, p in zip(names, written, strict=True)]
+    summary = f"{_counted(len(names), 'Parameter')}: {', '.join(names)}" if names else ""
+    return Section("Updates", summary, rows, "<<", 0)
+
+
+def compile_time(stages: Sequence[Stage], xla_seconds: float) -> Section:
+    seconds: dict[str, float] = defaultdict(float)
+    for stage in stages:
+        seconds[stage.name.partition(".")[0]] += stage.seconds
+    seconds["XLA"] = xla_seconds
+    rows = [Row((name, f"{amount:.2f} s")) for name, amount in seconds.items()]
+    each = ", ".join(f"{name}\N{NO-BREAK SPACE}{amount:.2f}" for name, amount in seconds.items())
+    return Section("Compile time", f"{sum(seconds.values()):.2f} s ({each})", rows, "<>", 0)
+
+
+def _counted(count: int, noun: str) -> str:
+    plural = noun + ("es" if noun.endswith("ch") else "s")
+    return f"{count} {noun if count == 1 else plural}"

@@ -1,0 +1,135 @@
+"""Memory over a step's schedule, split by what holds it.
+
+Between launches every buffer is known, and XLA gives the size of each launch's scratch space. How
+that space is used over the launch, and how much of it is activations, comes from our own model.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from anfgrad.backend_xla.schedule import Launch
+from anfgrad.driver import Program
+from anfgrad.ir.cost import Costs, total_bytes
+from anfgrad.ir.graph import Atom, Graph
+from anfgrad.ir.phases import Phase
+from anfgrad.ir.types import is_array, nbytes
+from anfgrad.passes.memory import MemoryModel, materialised
+from anfgrad.report.residuals import Residuals, operands_of
+from anfgrad.report.roles import OTHER, STATE, WEIGHTS
+
+CAPTURED, RESULTS, GRADIENTS = "captured arrays", "results", "gradients"
+ACTIVATIONS, TEMPORARIES = "activations", "temporaries"
+PARTS = (WEIGHTS, STATE, OTHER, CAPTURED, RESULTS, GRADIENTS, ACTIVATIONS, TEMPORARIES)
+
+
+class Moment(NamedTuple):
+    launch: int
+    seconds: float  # How long it lasts, by the cost model.
+    parts: Counter[str]
+
+
+class _Scratch(NamedTuple):
+    """A launch's modelled scratch space while one of its nodes runs."""
+
+    seconds: float
+    total: float
+    kept: float
+
+
+def timeline(program: Program, roles: Sequence[str], residuals: Residuals) -> list[Moment]:
+    """The largest of the moments adds up to `program.peak_bytes`."""
+    schedule, moments = program.schedule, []
+    totals = schedule.bytes_at_each_launch()
+    profiles: dict[Graph, list[_Scratch]] = {}
+    for i, held in enumerate(_held_by_launches(program, roles, residuals)):
+        if not schedule.launches:
+            return [Moment(0, 0.0, held)]
+        graph = schedule.launches[i].part.graph
+        if graph not in profiles:
+            profiles[graph] = _modelled_scratch(graph, program.costs, residuals)
+        scratch, most = totals[i] - held.total(), max(step.total for step in profiles[graph])
+        for step in profiles[graph]:
+            used = round(scratch * (step.total / most)) if most else scratch
+            kept = round(min(step.kept, used * step.kept / max(step.total, 1)))
+            parts = held + Counter({ACTIVATIONS: kept, TEMPORARIES: used - kept})
+            moments.append(Moment(i, step.seconds, parts))
+    return moments
+
+
+def _held_by_launches(
+    program: Program, roles: Sequence[str], residuals: Residuals
+) -> Iterator[Counter[str]]:
+    """The buffers that are live during each launch, without its scratch space."""
+    schedule, graph = program.schedule, program.schedule.graph
+    part_of: dict[Atom, str] = dict.fromkeys(residuals.made_in(graph, Phase.BACKWARD), GRADIENTS)
+    part_of |= dict.fromkeys(residuals.made_in(graph, Phase.REBUILT), ACTIVATIONS)
+    part_of |= dict.fromkeys(residuals.kept(graph), ACTIVATIONS)
+    part_of |= dict.fromkeys(graph.outputs, RESULTS)
+    part_of |= dict.fromkeys(schedule.constants, CAPTURED)
+    part_of |= dict(zip(schedule.params, roles, strict=True))
+    live: set[Atom] = {*schedule.params, *schedule.constants}
+    size = {atom: nbytes(atom.type) for atom in live}
+    last_use: dict[Atom, int] = {}
+    for i, launch in enumerate(schedule.launches):
+        size.update(_bytes_on_one_device(launch))
+        last_use.update(dict.fromkeys((*launch.part.inputs, *launch.part.outputs), i))
+    lasting = live.union(graph.outputs)
+
+    held: Counter[str] = Counter()
+    for atom in live:
+        held[part_of[atom]] += size[atom]
+    if not schedule.launches:
+        yield held
+    for i, launch in enumerate(schedule.launches):
+        part = launch.part
+        overwritten = part.inputs[: launch.donated]
+        for old, new in zip(overwritten, part.outputs, strict=False):
+            held[part_of.get(old, TEMPORARIES)] -= size[old]
+            if old in lasting:  # An argument that is updated in place is still what it was.
+                part_of[new] = part_of[old]
+        for output in part.outputs:
+            held[part_of.get(output, TEMPORARIES)] += size[output]
+        yield +held
+        for atom in {*part.inputs, *part.outputs}.difference(overwritten):
+            if last_use[atom] == i and atom not in lasting:
+                held[part_of.get(atom, TEMPORARIES)] -= size[atom]
+
+
+def _bytes_on_one_device(launch: Launch) -> Iterator[tuple[Atom, int]]:
+    executable, part = launch.kernel.executable, launch.part
+    shardings = (*executable.input_shardings[0], *executable.output_shardings)
+    for atom, sharding in zip((*part.inputs, *part.outputs), shardings, strict=False):
+        type = atom.type if is_array(atom.type) else atom.type.inner_aval
+        yield atom, math.prod(sharding.shard_shape(type.shape)) * type.dtype.itemsize
+
+
+def _modelled_scratch(graph: Graph, costs: Costs, residuals: Residuals) -> list[_Scratch]:
+    nodes, model = graph.nodes, MemoryModel()
+    stored, kept = materialised(nodes, graph.outputs), residuals.kept(graph)
+    results = set(graph.outputs)
+    change = np.zeros((len(nodes) + 1, 2))
+    end: dict[Atom, int] = {}
+    for i, node in reversed(list(enumerate(nodes))):
+        for output in node.outputs:
+            last = end.get(output, i)
+            if output in stored and output not in results:
+                size = nbytes(output.type)
+                change[i] += (amount := (size, size * (output in kept)))
+                change[last + 1] -= amount
+            # A fused value's operands must last until its readers run.
+            for atom in () if output in stored else operands_of(node, output):
+                end[atom] = max(last, end.get(atom, 0))
+        for atom in node.inputs:
+            end.setdefault(atom, i)
+
+    profile = []
+    for node, (total, held) in zip(nodes, np.cumsum(change, axis=0).tolist(), strict=False):
+        if node.op.graphs:
+            inner = max(max(map(model.of_graph, node.op.graphs)) - total_bytes(node.outputs), 0)
+            total, held = total + inner, held + min(inner, residuals.kept_within(node).total())
+        profile.append(_Scratch(costs.of_node(node)[0], total, held))
+    return profile

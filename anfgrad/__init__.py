@@ -5,6 +5,8 @@ from anfgrad.gradients import grad, value_and_grad, vjp
 from anfgrad.ir.errors import CompileError, MemoryBudgetError
 from anfgrad.marks import cell, no_recompute, recompute
 from anfgrad.optimizer import Optimizer
+from anfgrad.padding import Pad
+from anfgrad.parallel import Parallel
 from anfgrad.rng import Rng
 from anfgrad.sinking import sink
 from anfgrad.tracer.parameter import Parameter
@@ -14,6 +16,8 @@ __all__ = [
     "CompileError",
     "MemoryBudgetError",
     "Optimizer",
+    "Pad",
+    "Parallel",
     "Parameter",
     "Rng",
     "cell",

@@ -3,25 +3,26 @@
 from __future__ import annotations
 
 import functools
-import threading
-from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any, overload
 
 from anfgrad.backend_xla.kernels import KernelCache
+from anfgrad.ir import progress
 from anfgrad.ir.errors import CompileError
 from anfgrad.ir.source import here
+from anfgrad.mesh_arguments import MeshArguments
 from anfgrad.nnx_cache import SnapshotCache
 from anfgrad.nnx_calls import Outcome, finish, holds_objects, with_owner
 from anfgrad.options import Options
+from anfgrad.padding import Padder
 from anfgrad.report import Report
 from anfgrad.specialisation import Specialisation
 from anfgrad.stateful import uninterrupted
+from anfgrad.tracer.capture import name_of
 from anfgrad.tracer.context import is_tracing
 from anfgrad.tracer.parameter import STATE_LOCK, Parameter
 from anfgrad.tracer.signature import Arguments, ArgumentSet
-
-CACHED_SIGNATURES = 128
+from anfgrad.traces import Trace, Traces
 
 
 @overload
@@ -37,11 +38,13 @@ def compile(fn: Callable[..., Any] | None = None, **options: Any) -> Any:
         static_argnums, static_argnames, donate_argnums, donate_argnames, in_shardings,
             out_shardings, compiler_options: As for `jax.jit`.
         interpret: Run the optimised graph one primitive at a time.
+        find_nans: Interpret the step, and name the operation that made a NaN in its results.
+        pad: An `ag.Pad` or a list of them, for axes whose length varies between calls.
+        parallel: An `ag.Parallel`, to spread the step over a mesh of devices.
     """
     parsed = Options.from_keywords(options)
-    if fn is None:
-        return functools.partial(CompiledFunction, options=parsed)
-    return CompiledFunction(fn, parsed)
+    kind = PaddedFunction if parsed.pad else CompiledFunction
+    return functools.partial(kind, options=parsed) if fn is None else kind(fn, parsed)
 
 
 class CompiledFunction:
@@ -52,11 +55,13 @@ class CompiledFunction:
         functools.update_wrapper(self, fn, updated=())
         self.fn, self.options = fn, options
         self._static = ArgumentSet(fn, options.static_argnums, options.static_argnames, "static")
+        self._split: Callable[..., Arguments] = functools.partial(Arguments, static=self._static)
+        if options.parallel is not None:
+            self._split = MeshArguments.splitter(fn, self._static, options.parallel)
         self._donated = ArgumentSet(fn, options.donate_argnums, options.donate_argnames, "donated")
         self._kernels = KernelCache()
-        self._lock = threading.RLock()
-        self._cache: OrderedDict[Hashable, Specialisation] = OrderedDict()
-        self._last: tuple[Hashable, Specialisation | None] = (None, None)
+        self._traces = Traces(fn)
+        self._last: tuple[Hashable, Trace | None] = (None, None)
         self._snapshots = SnapshotCache()
         self._takes_objects = False  # Whether any call has brought Flax NNX objects.
 
@@ -64,39 +69,45 @@ class CompiledFunction:
         key, found = self._last
         if found is None or self._takes_objects or is_tracing():
             return self._call_with_any(args, kwargs)
-        arguments = Arguments(args, kwargs, self._static)
-        if arguments.parameters or not _same(key, arguments.key):
+        arguments = self._split(args, kwargs)
+        specialisation, guard = found.specialisation, found.guard
+        if (
+            arguments.parameters
+            or not (_same(key, arguments.key) and found.is_prepared)
+            or (guard is not None and not guard.holds())
+        ):
             # A known signature holds no NNX object, so only a new one is searched for them.
             if not self._is_known(arguments.key):
                 return self._call_with_any(args, kwargs)
-            found = self._find(arguments)
-        result = found.run(arguments)
+            specialisation = self._prepared(arguments)
+        result = specialisation.run(arguments)
         return finish(result, ()) if type(result) is Outcome else result
 
     def explain(self, *args: Any, **kwargs: Any) -> Report:
         """What the compiler does for these arguments or `ShapeDtypeStruct`s, without running it."""
-        return self._find(self._arguments(args, kwargs)[0]).report()
+        with progress.compiling(name_of(self.fn)):
+            return self._find(self._arguments(args, kwargs)[0]).specialisation.report()
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else BoundFunction(self, instance)
 
     def _is_known(self, key: Hashable) -> bool:
         try:
-            return _same(self._last[0], key) or key in self._cache
+            return _same(self._last[0], key) or key in self._traces
         except TypeError:  # It is unhashable. The lookup will name the argument.
             return False
 
     def _call_with_any(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if is_tracing():
+            self._check_can_be_inlined()
             arguments, objects = self._arguments(args, kwargs)
             return finish(self._call_in_trace(arguments), objects)
         if not (self._takes_objects or holds_objects((args, with_owner(self.fn, kwargs)))):
-            arguments = Arguments(args, kwargs, self._static)
-            return finish(self._find(arguments).run(arguments), ())
+            arguments = self._split(args, kwargs)
+            return finish(self._prepared(arguments).run(arguments), ())
         with STATE_LOCK:
             arguments, objects = self._arguments(args, kwargs)
-            found = self._find(arguments)
-            found.prepare(arguments)
+            found = self._prepared(arguments)
             return uninterrupted(lambda: finish(found.run(arguments), objects))
 
     def _arguments(
@@ -113,49 +124,69 @@ class CompiledFunction:
                 )
         (args, kwargs), objects = self._snapshots.pack((args, with_owner(self.fn, kwargs)))
         self._takes_objects |= bool(objects)
-        return Arguments(args, kwargs, self._static), objects
+        return self._split(args, kwargs), objects
 
-    def _find(self, arguments: Arguments) -> Specialisation:
+    def _prepared(self, arguments: Arguments) -> Specialisation:
+        trace = self._find(arguments)
+        if not trace.is_prepared:
+            with progress.compiling(name_of(self.fn)):
+                trace.specialisation.prepare(arguments)
+            trace.is_prepared, trace.replaced = True, []
+        return trace.specialisation
+
+    def _find(self, arguments: Arguments) -> Trace:
         # Comparing with the last key is quicker than hashing, since its parts are mostly identical.
         key, found = self._last
-        if found is None or not _same(key, arguments.key):
+        if found is None or not _same(key, arguments.key) or not found.is_current():
             found = self._cached(arguments.key, arguments, ())
             self._last = arguments.key, found
-        if arguments.parameters and not found.closed_over.isdisjoint(arguments.parameters):
-            aliases = tuple(p if p in found.closed_over else None for p in arguments.parameters)
+        closed_over = found.specialisation.closed_over
+        if arguments.parameters and not closed_over.isdisjoint(arguments.parameters):
+            aliases = tuple(p if p in closed_over else None for p in arguments.parameters)
             return self._cached((arguments.key, aliases), arguments, aliases)
         return found
 
     def _cached(
         self, key: Hashable, arguments: Arguments, as_themselves: tuple[Parameter | None, ...]
-    ) -> Specialisation:
-        with self._lock:
-            try:
-                found = self._cache.pop(key, None)
-            except TypeError:
-                arguments.check_hashable(self.fn)
-                raise
-            if found is None:
-                arguments.check_hashable(self.fn)
-                found = Specialisation(
-                    self.fn, self.options, arguments, self._donated, as_themselves, self._kernels
-                )
-            if not found.holds_tracers:
-                self._cache[key] = found
-            if len(self._cache) > CACHED_SIGNATURES:
-                self._cache.popitem(last=False)
-            return found
+    ) -> Trace:
+        def specialise() -> Specialisation:
+            return Specialisation(
+                self.fn, self.options, arguments, self._donated, as_themselves, self._kernels
+            )
+
+        return self._traces.find(key, arguments, specialise)
 
     def _call_in_trace(self, arguments: Arguments) -> Any:
-        if self.options.memory_budget is not None:
+        themselves = tuple(arguments.parameters)
+        trace = self._cached((arguments.key, themselves), arguments, themselves)
+        return trace.specialisation.call(arguments)
+
+    def _check_can_be_inlined(self) -> None:
+        asked = {
+            "a memory budget": self.options.memory_budget,
+            "`parallel=`": self.options.parallel,
+        }
+        for option in (option for option, value in asked.items() if value is not None):
             raise CompileError(
-                "a function with a memory budget is called inside another transform, where it is "
-                "not a step of its own.",
-                "Put the budget on the outermost ag.compile, and use ag.grad within it.",
+                f"a function with {option} is called inside another transform, where it is not a "
+                "step of its own.",
+                "Put the option on the outermost ag.compile, and use ag.grad within it.",
                 here(),
             )
-        themselves = tuple(arguments.parameters)
-        return self._cached((arguments.key, themselves), arguments, themselves).call(arguments)
+
+
+class PaddedFunction(CompiledFunction):
+    def __init__(self, fn: Callable[..., Any], options: Options) -> None:
+        super().__init__(fn, options)
+        self._padder = Padder(fn, options.pad)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        padded, keywords, lengths = self._padder.pad(args, kwargs)
+        return self._padder.cut(super().__call__(*padded, **keywords), lengths)
+
+    def explain(self, *args: Any, **kwargs: Any) -> Report:
+        padded, keywords, _ = self._padder.pad(args, kwargs)
+        return super().explain(*padded, **keywords)
 
 
 def _same(a: Hashable, b: Hashable) -> bool:

@@ -8,6 +8,8 @@ from typing import Any, Self
 from anfgrad.budget import Budget, read_budget
 from anfgrad.ir.errors import CompileError
 from anfgrad.ir.source import here
+from anfgrad.padding import Pad
+from anfgrad.parallel import Parallel
 
 _INSTEAD = {
     "device": "Place the arguments with jax.device_put, or call under jax.default_device.",
@@ -29,6 +31,9 @@ class Options:
     out_shardings: Any = None
     compiler_options: Mapping[str, Any] | None = None
     interpret: bool = False
+    find_nans: bool = False
+    pad: tuple[Pad, ...] = ()
+    parallel: Parallel | None = None
 
     @classmethod
     def from_keywords(cls, keywords: dict[str, Any]) -> Self:
@@ -36,10 +41,18 @@ class Options:
         for name in keywords.keys() - set(known):
             step = _INSTEAD.get(name, f"Its options are {', '.join(known)}.")
             raise CompileError(f"ag.compile has no option `{name}`.", step, here())
-        return cls(**{**keywords, "memory_budget": read_budget(keywords.get("memory_budget"))})
+        budget, pad = read_budget(keywords.get("memory_budget")), keywords.get("pad") or ()
+        pads = tuple(pad) if isinstance(pad, list | tuple) else (pad,)
+        if not all(isinstance(one, Pad) for one in pads):
+            step = 'Give an ag.Pad or a list of them, as in pad=ag.Pad({"x": 0}, sizes=[32, 64]).'
+            raise CompileError(f"`pad` is {pad!r}.", step, here())
+        return cls(**{**keywords, "memory_budget": budget, "pad": pads})
 
     def for_any_arguments(self) -> Self:
         """The options that say nothing about a particular function's arguments or results."""
         return type(self)(
-            self.memory_budget, compiler_options=self.compiler_options, interpret=self.interpret
+            self.memory_budget,
+            compiler_options=self.compiler_options,
+            interpret=self.interpret,
+            find_nans=self.find_nans,
         )

@@ -18,6 +18,7 @@ from anfgrad.ir.errors import CompileError
 from anfgrad.ir.importer import constrain
 from anfgrad.ir.source import here
 from anfgrad.ir.types import TOKEN, is_array
+from anfgrad.nan_hunt import hunt_nans
 from anfgrad.nnx_calls import Copies, Outcome
 from anfgrad.options import Options
 from anfgrad.passes.pipeline import Stage
@@ -146,6 +147,9 @@ class Specialisation:
                 "jax.checking_leaks() shows where it escaped.",
                 here(),
             )
+        if self._options.find_nans:
+            self._execute = hunt_nans(self._closed.graph, self._boundary())
+            return
         if self._options.interpret:
             self._execute = interpret_graph(self._closed.graph, self._boundary())
             return

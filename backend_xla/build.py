@@ -1,5 +1,6 @@
 """From an optimised graph to a schedule of compiled kernels."""
 
+import functools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -48,7 +49,9 @@ def build_schedule(
 
     donations = plan_donation(graph, parts, set(selected(params, boundary.donated)))
     parts = list(map(_donated_first, parts, donations))
-    options = tuple(compiler_options(costs.machine.platform, boundary.options).items())
+    options = functools.cache(
+        functools.partial(compiler_options, costs.machine.platform, boundary.options)
+    )
     # On one device, every kernel goes where the committed arguments are.
     everywhere = next(iter(shardings), None) if on_one_device else None
     specs = [
@@ -58,7 +61,7 @@ def build_schedule(
             len(pairs),
             tuple(place.get(atom) or everywhere for atom in part.inputs),
             tuple(asked.get(atom) or everywhere for atom in part.outputs),
-            options,
+            tuple(options(part.graph).items()),
             boundary.settings,
         )
         for part, pairs in zip(parts, donations, strict=True)

@@ -6,14 +6,18 @@ from typing import Any
 
 import jax
 
+from anfgrad.ir import ops
 from anfgrad.ir.cost import Machine
+from anfgrad.ir.graph import Graph
 
 # Only the ratios matter. The CPU's were fitted to the benchmarks; the others follow data sheets.
 _MACHINES = {
     "cpu": Machine("cpu", 1e11, 2e10, 1.5e10, keep_price=4e-10, dispatch=6e-5, chunk_bytes=2**24),
-    "gpu": Machine("gpu", 3e14, 2e13, 2e12, keep_price=1e-12, dispatch=2e-4),
-    "tpu": Machine("tpu", 2e14, 5e12, 1e12, keep_price=2e-12, dispatch=2e-4),
+    "gpu": Machine("gpu", 3e14, 2e13, 2e12, keep_price=1e-12, dispatch=2e-4, link_rate=2e11),
+    "tpu": Machine("tpu", 2e14, 5e12, 1e12, keep_price=2e-12, dispatch=2e-4, link_rate=1e11),
 }
+# Primitives with a program of their own, which may hold loops and fences that we do not see.
+_WITH_A_PROGRAM = frozenset({"remat2", "shard_map", "custom_linear_solve", "call_hi_primitive"})
 
 
 def default_device() -> Any:
@@ -31,7 +35,7 @@ def free_bytes(device: Any) -> int | None:
     return stats["bytes_limit"] - stats["bytes_in_use"] if "bytes_limit" in stats else None
 
 
-def compiler_options(platform: str, users: dict[str, Any]) -> dict[str, Any]:
+def compiler_options(platform: str, users: dict[str, Any], graph: Graph) -> dict[str, Any]:
     if platform != "cpu":
         return users
     # JAX 0.10 would remove our fences before its last CSE, and so undo every recomputation. This
@@ -39,4 +43,16 @@ def compiler_options(platform: str, users: dict[str, Any]) -> dict[str, Any]:
     option = "xla_disable_hlo_passes"
     in_flags = re.findall(rf"--{option}=(\S+)", os.environ.get("XLA_FLAGS", ""))
     names = ["cse_barrier_expander", *in_flags, users.get(option)]
+    if _may_fence_in_a_loop(graph):
+        # It makes a small loop one fused function, and aborts the process if a fence is in it.
+        names.append("small-while-loop-hoisting")
     return {**users, option: ",".join(filter(None, names))}
+
+
+def _may_fence_in_a_loop(graph: Graph) -> bool:
+    return not graph.features.isdisjoint(_WITH_A_PROGRAM) or any(
+        not node.op.features.isdisjoint({ops.Fence, "optimization_barrier"})
+        for inner in graph.walk()
+        for node in inner.nodes
+        if isinstance(node.op, ops.Scan | ops.While)
+    )

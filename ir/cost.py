@@ -29,7 +29,10 @@ class Machine:
     bandwidth: float  # Bytes a second.
     keep_price: float  # The seconds that it costs to keep one byte for the backward pass.
     dispatch: float  # The seconds that it costs to launch one executable.
+    link_rate: float = 1e10  # Bytes a second between devices.
     chunk_bytes: float = math.inf  # Larger values are faster in slices, whatever the budget.
+    # On a mesh, the lengths of the axes that are split over devices, which no loop should slice.
+    sharded_lengths: frozenset[int] = frozenset()
 
 
 def total_bytes(atoms: Iterable[Atom]) -> int:

@@ -18,6 +18,8 @@ from anfgrad.passes.finalise import finalise, validate
 from anfgrad.passes.group import group_updates, open_lone_calls
 from anfgrad.passes.interfaces import prune, specialise_constants
 from anfgrad.passes.outline import outline, settle_custom_rules
+from anfgrad.passes.parallel import Placement, distribute
+from anfgrad.passes.parallel.layout import Layout
 from anfgrad.passes.recompute.min_cut import ResidualChooser
 from anfgrad.passes.recompute.planner import Plan, Planner
 from anfgrad.passes.simplify import REWRITES, simplify
@@ -37,8 +39,8 @@ class Stage:
 class Context:
     """What the passes of one compilation share. `final` is false under an outer JAX transform."""
 
-    def __init__(self, machine: Machine, final: bool = True) -> None:
-        self.final = final
+    def __init__(self, machine: Machine, final: bool = True, layout: Layout | None = None) -> None:
+        self.final, self.layout = final, layout
         self.costs = Costs(machine)
         self.differentiator = Differentiator(ResidualChooser(self.costs), REWRITES)
         self.planner = Planner(self.differentiator, self.costs)
@@ -49,6 +51,7 @@ class Context:
         """`allowance` is the working memory that gradients may use."""
         self.allowance, self.plan = allowance, Plan()
         self.chunked: list[Chunked] = []
+        self.placement = Placement()
 
 
 @dataclass(frozen=True)
@@ -87,7 +90,10 @@ OPT_B = Group(
         "prune": lambda g, _: prune(g),
         "open_calls": lambda g, _: open_lone_calls(g),
         "chunk": lambda g, c: chunk(
-            g, c.planner.chunk_bytes(g, c.allowance, c.plan), c.chunked.append
+            g,
+            c.planner.chunk_bytes(g, c.allowance, c.plan),
+            c.chunked.append,
+            c.costs.machine.sharded_lengths,
         ),
         "lift_closures": lambda g, _: lift_closures(g),
     },
@@ -96,6 +102,7 @@ GROUP = Group(
     "group",
     {"updates": lambda g, _: group_updates(g), "specialise": lambda g, _: specialise_constants(g)},
 )
+PARALLEL = Group("parallel", {"distribute": lambda g, c: distribute(g, c.layout, c.placement)})
 VALIDATE = Group("validate", {"verify": lambda g, _: validate(g)})
 
 
@@ -113,7 +120,7 @@ def expand(graph: Graph, context: Context) -> Graph:
 
 
 def complete(prepared: Graph, context: Context) -> Graph:
-    return run([OPT_B, GROUP, VALIDATE], expand(prepared, context), context)
+    return run([OPT_B, GROUP, PARALLEL, VALIDATE], expand(prepared, context), context)
 
 
 def differentiate(graph: Graph, context: Context) -> Graph:

@@ -1,5 +1,6 @@
 """Runs a Python function once, on tracers, and gives its graph."""
 
+import inspect
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -28,6 +29,14 @@ def traceable(fn: Callable[..., Any]) -> Callable[..., Any]:
 def name_of(fn: Callable[..., Any]) -> str:
     name = getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__)
     return name.strip("<>")
+
+
+def positional_names(fn: Callable[..., Any]) -> list[str]:
+    try:
+        parameters = inspect.signature(fn).parameters.values()
+    except ValueError:  # A builtin may not say.
+        return []
+    return [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
 
 
 def capture(

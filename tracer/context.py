@@ -24,5 +24,9 @@ def is_tracing() -> bool:
     return find_top_trace(()) is not _NOT_TRACING
 
 
+def named_settings() -> dict[str, object]:
+    return {"mesh": jax.sharding.get_abstract_mesh(), **{s.name: s.value for s in _SETTINGS}}
+
+
 def settings() -> Hashable:
     return (jax.sharding.get_abstract_mesh(), *[setting.value for setting in _SETTINGS])

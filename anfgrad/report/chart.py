@@ -54,7 +54,7 @@ def _shapes(
 
     right = width - _RIGHT
     yield f'<text class="title" x="{_LEFT}" y="15">{panel.title}: {show_bytes(panel.peak)}</text>'
-    for tick in range(0, math.ceil(top), 2 ** max(0, math.ceil(math.log2(top / 6)))):
+    for tick in range(0, math.ceil(top), 2 ** max(0, math.ceil(math.log2(top / 8)))):
         yield f'<path class="grid" d="M{_LEFT} {y(tick)}H{right}"/>'
         label = show_bytes(tick).replace(".0 ", " ")
         yield f'<text x="{_LEFT - 8}" y="{y(tick) + 4}" text-anchor="end">{label}</text>'

@@ -15,7 +15,7 @@ from anfgrad.report.sections import Line, Section
 from anfgrad.report.timeline import PARTS
 
 _MOST_ROWS = 200
-_FOLDED_AFTER = 8
+_FOLDED_AFTER = 12
 _CONTEXT = 2  # Lines of source on each side of one that is linked.
 
 

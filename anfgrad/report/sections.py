@@ -95,8 +95,11 @@ def tensors(program: Program) -> Section:
 def plan(program: Program, unplanned: Program | None, residuals: Residuals) -> list[Section]:
     graph, costs = program.graph, program.costs
     seconds = costs.of_graph(graph)[0]
-    kept, spared = residuals.kept_bytes(graph), residuals.rebuilt_bytes(graph)
-    again = residuals.rebuilt_seconds(graph)
+    kept, again = residuals.kept_bytes(graph), residuals.rebuilt_seconds(graph)
+    if unplanned and unplanned.peak_bytes > program.peak_bytes:
+        spared, how = residuals.kept_bytes(unplanned.graph) - kept, "saved"
+    else:
+        spared, how = residuals.rebuilt_bytes(graph), "rebuilt"
     kept_rows = [Row((show_bytes(size),), Line.at(at)) for at, size in kept.most_common() if size]
     rebuilt_rows = [
         Row((show_bytes(spared[at]), f"{again[at] / seconds:.1%}"), Line.at(at))
@@ -113,12 +116,12 @@ def plan(program: Program, unplanned: Program | None, residuals: Residuals) -> l
         )
         for at, c in sorted(chunks.items(), key=lambda item: -saving[item[0]])
     ]
-    not_kept = f"{show_bytes(spared.total())} not kept, for about "
-    not_kept += f"{again.total() / (seconds or 1):.0%} of the step's time"
+    share = again.total() / (seconds or 1)
+    trade = f"{show_bytes(sum(spared[at] for at in again))} {how}, for {share:.0%} of the time"
     return [
         Section("Plan", _trade(program, unplanned), [], "", 0),
         Section("Kept", f"{show_bytes(kept.total())} for the backward pass", kept_rows, ">", 2),
-        Section("Recomputed", not_kept, rebuilt_rows, ">>", 3),
+        Section("Recomputed", trade, rebuilt_rows, ">>", 3),
         Section("Chunked", "bytes saved by running in slices", chunk_rows, "><", 2),
     ]
 
@@ -168,7 +171,7 @@ def order(program: Program) -> Section:
         stop = start + period * repeats
         span = f"{start + 1}-{stop}" if stop > start + 1 else str(stop)
         heaviest = max(graphs[start : start + period], key=program.costs.of_graph)
-        return Row((span, names), Line.at(line_of(heaviest)))
+        return Row((span, names), Line.at(line_of(heaviest)) if len(graphs) > 1 else None)
 
     runs = list(folded([launch.kernel for launch in launches]))
     joined = runs if len(runs) <= _RUNS_ON_SCREEN else with_singles_joined(runs)

@@ -5,7 +5,7 @@ backward pass and inference. Where a loss and its gradient meet, they share one 
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import NamedTuple
 
 from anfgrad.ir import ops
@@ -32,15 +32,23 @@ class Chunked(NamedTuple):
     source: Source
 
 
-def chunk(graph: Graph, limit: float, note: Callable[[Chunked], None] = lambda _: None) -> Graph:
-    """Slice each intermediate of more than `limit` bytes that can be, at any depth."""
+def chunk(
+    graph: Graph,
+    limit: float,
+    note: Callable[[Chunked], None] = lambda _: None,
+    unsliced: Container[int] = (),
+) -> Graph:
+    """Slice each intermediate of more than `limit` bytes that can be, at any depth.
+
+    An axis whose length is in `unsliced` stays whole.
+    """
 
     @memoised
     def rebuild(graph: Graph) -> Graph:
         tried: set[Atom] = set()
         while seed := _largest(graph, limit, tried):
             tried.add(seed)
-            graph = _chunk_around(graph, seed, limit, tried, note)
+            graph = _chunk_around(graph, seed, limit, tried, note, unsliced)
         builder = Builder(share=False)
         for node in graph.nodes:
             op = map_graphs(node.op, rebuild) or node.op
@@ -70,14 +78,19 @@ def _slice_size(length: int, slices: int) -> int:
 
 
 def _chunk_around(
-    graph: Graph, seed: Var, limit: float, tried: set[Atom], note: Callable[[Chunked], None]
+    graph: Graph,
+    seed: Var,
+    limit: float,
+    tried: set[Atom],
+    note: Callable[[Chunked], None],
+    unsliced: Container[int],
 ) -> Graph:
     finder = RegionFinder(graph, limit)
     stored = materialised(graph.nodes, graph.outputs)
     slices = math.ceil(nbytes(seed.type) / limit)
     choices = []
     for axis, length in enumerate(seed.type.shape):
-        if length > 1 and (region := finder.around(seed, axis)):
+        if length > 1 and length not in unsliced and (region := finder.around(seed, axis)):
             size = _slice_size(length, slices)
             loops = _loops(finder, region)
             saved = total_bytes(region.inner & stored) * (1 - size / length)

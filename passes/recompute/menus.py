@@ -110,7 +110,11 @@ class Menus:
         """Peak bytes, seconds and FLOPs."""
         if chunk_bytes < float("inf") and largest_value(nodes) > chunk_bytes:
             graph = Graph(free_vars(nodes, outputs), nodes, outputs)
-            graph = chunk(without_custom_rules(graph), chunk_bytes)
+            graph = chunk(
+                without_custom_rules(graph),
+                chunk_bytes,
+                unsliced=self._costs.machine.sharded_lengths,
+            )
             nodes, outputs = graph.nodes, graph.outputs
         return self._memory.peak(nodes, outputs), *self._costs.of_nodes(nodes)
 

@@ -13,20 +13,11 @@ from jax import lax
 from numpy.testing import assert_array_equal
 
 import anfgrad as ag
-from anfgrad import compiled
+from anfgrad import traces as signatures
+from tests.api.support import counted
 
 X = jnp.array([1.0, 2.0, 3.0])
 Point = collections.namedtuple("Point", "x y")
-
-
-def counted(fn, **options):
-    traces = []
-
-    def counting(*args, **kwargs):
-        traces.append(None)
-        return fn(*args, **kwargs)
-
-    return ag.compile(counting, **options), traces
 
 
 def test_pytrees_and_keywords():
@@ -142,10 +133,10 @@ def test_captured_numpy_array_is_read_once_as_under_jit():
 
 def test_one_trace_for_each_signature():
     f, traces = counted(lambda x, k=1.0: x * k)
-    signatures = [(X,), (X[:2],), (X.astype(int),), (X, 2.0), (X, 2), ([X][0], np.float32(2))]
-    for args in signatures * 2 + [(X + 1, 3.0), (X * 2,)]:
+    calls = [(X,), (X[:2],), (X.astype(int),), (X, 2.0), (X, 2), ([X][0], np.float32(2))]
+    for args in calls * 2 + [(X + 1, 3.0), (X * 2,)]:
         f(*args)
-    assert len(traces) == len(signatures)
+    assert len(traces) == len(calls)
 
 
 def test_settings_are_part_of_the_signature():
@@ -156,7 +147,7 @@ def test_settings_are_part_of_the_signature():
 
 
 def test_cache_forgets_the_least_recently_used(monkeypatch):
-    monkeypatch.setattr(compiled, "CACHED_SIGNATURES", 2)
+    monkeypatch.setattr(signatures, "CACHED_SIGNATURES", 2)
     f, traces = counted(lambda name: name)
     counts = [(f(name), len(traces))[1] for name in "abacab"]
     assert counts == [1, 2, 2, 3, 3, 4]

@@ -1,12 +1,14 @@
 """Turn a function's code into converted code that fits the same function object."""
 
 import ast
+import builtins
 import re
 import weakref
 from types import CodeType, FunctionType
 from typing import Any
 
 from anfgrad.tracer.control_flow import syntax
+from anfgrad.tracer.control_flow.names import names_of
 from anfgrad.tracer.control_flow.rewrite import BLOCK_PREFIX, Rewriter
 from anfgrad.tracer.control_flow.rewrite_expressions import RUNTIME
 from anfgrad.tracer.control_flow.source import (
@@ -64,7 +66,8 @@ def _convert(function: FunctionType) -> CodeType:
 
     code = function.__code__
     node, class_name = find_source(function)
-    rewriter = Rewriter(code.co_filename, class_name)
+    unshadowed_builtins = vars(builtins).keys() - function.__globals__.keys() - {*code.co_freevars}
+    rewriter = Rewriter(code.co_filename, class_name, names_of(code).outer - unshadowed_builtins)
     for argument in ast.walk(node.args):
         if isinstance(argument, ast.arg):
             argument.annotation = None

@@ -41,8 +41,8 @@ class Exit(enum.Enum):
 
 
 class Rewriter(ExpressionRewriter):
-    def __init__(self, file: str, class_name: str | None) -> None:
-        super().__init__(file, Scope(class_name))
+    def __init__(self, file: str, class_name: str | None, outer_names: frozenset[str]) -> None:
+        super().__init__(file, Scope(class_name), outer_names)
         self._block_numbers = itertools.count()
 
     @contextlib.contextmanager
@@ -55,7 +55,8 @@ class Rewriter(ExpressionRewriter):
         body = node.body
         global_names = syntax.declared(body, ast.Global)
         nonlocal_names = syntax.declared(body, ast.Nonlocal)
-        variables = syntax.bound_names(body) - global_names - nonlocal_names
+        rebound = syntax.bound_names(body) & (global_names | nonlocal_names)
+        variables = syntax.bound_names(body) - rebound
         has_flow = any(isinstance(part, _FLOW) for part in syntax.own_nodes(body))
         scope = Scope(
             self.scope.class_name,
@@ -75,6 +76,11 @@ class Rewriter(ExpressionRewriter):
             head += [
                 ast.AnnAssign(ast.Name(name, ast.Store()), ast.Constant(None), None, 1)
                 for name in sorted(variables)
+            ]
+            head += [
+                ast.Expr(self.runtime("may_rebind", ast.Constant(stored), thunk(load(name))))
+                for name in sorted(rebound)
+                if (stored := self.stored_name(name)) in self.outer_names
             ]
             rest = self._statements(
                 body[len(docstring) :], Exit.NATIVE if native else Exit.FUNCTION

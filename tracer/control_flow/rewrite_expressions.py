@@ -29,8 +29,9 @@ class Scope:
 
 
 class ExpressionRewriter(ast.NodeTransformer):
-    def __init__(self, file: str, scope: Scope) -> None:
+    def __init__(self, file: str, scope: Scope, outer_names: frozenset[str]) -> None:
         self.file, self.scope = file, scope
+        self.outer_names = outer_names  # The function's globals and closure variables.
         self.sites: dict[str, Site] = {}  # By the string constant that holds each one's place.
 
     def runtime(self, name: str, *arguments: ast.expr) -> ast.Call:
@@ -38,7 +39,7 @@ class ExpressionRewriter(ast.NodeTransformer):
 
     def site(self, at: ast.stmt | ast.expr, assigned: frozenset[str] = frozenset()) -> ast.expr:
         def stored(names: frozenset[str]) -> tuple[str, ...]:
-            return tuple(sorted(syntax.mangled(name, self.scope.class_name) for name in names))
+            return tuple(sorted(map(self.stored_name, names)))
 
         key = f"<anfgrad site {len(self.sites)}>"
         outliving = assigned & self.scope.outlive_return
@@ -125,10 +126,39 @@ class ExpressionRewriter(ast.NodeTransformer):
             result = ast.UnaryOp(ast.Not(), result)
         return placed(result, node)
 
-    def visit_Name(self, node: ast.Name) -> ast.AST:
-        if isinstance(node.ctx, ast.Load) and node.id in self.scope.checked:
+    def stored_name(self, name: str) -> str:
+        return syntax.mangled(name, self.scope.class_name)
+
+    def visit_Name(self, node: ast.Name, whole: bool = True) -> ast.expr:
+        if not isinstance(node.ctx, ast.Load):
+            return node
+        if node.id in self.scope.checked:
             return placed(self.runtime("read", node), node)
+        if (name := self.stored_name(node.id)) in self.outer_names:
+            report = ast.Constant(name), thunk(load(node.id)), ast.Constant(whole)
+            return placed(self.runtime("outer", node, *report), node)
         return node
+
+    def visit_Attribute(self, node: ast.Attribute, whole: bool = True) -> ast.expr:
+        key, read = self.stored_name(node.attr), isinstance(node.ctx, ast.Load)
+        node.value = self._owner("with_attribute", node.value, key, read, whole)
+        return node
+
+    def visit_Subscript(self, node: ast.Subscript, whole: bool = True) -> ast.expr:
+        key = node.slice.value if isinstance(node.slice, ast.Constant) else None
+        node.value = self._owner(
+            "with_item", node.value, key, isinstance(node.ctx, ast.Load), whole
+        )
+        node.slice = self.visit(node.slice)
+        return node
+
+    def _owner(self, hook: str, node: ast.expr, key: Any, read: bool, whole: bool) -> ast.expr:
+        """Rewrite an expression of which one part is taken, and report that part."""
+        if isinstance(node, ast.Name | ast.Attribute | ast.Subscript):
+            owner = getattr(self, f"visit_{type(node).__name__}")(node, whole=False)
+        else:
+            owner = self.visit(node)
+        return placed(self.runtime(hook, owner, *map(ast.Constant, (key, read, whole))), node)
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         match node:
@@ -138,6 +168,13 @@ class ExpressionRewriter(ast.NodeTransformer):
             case ast.Call(func=ast.Name("type"), args=[ast.Name() as name]):
                 checked = self.runtime("inspected", ast.Constant("type()"), self.visit(name))
                 node.args = [placed(checked, name)]
+            case ast.Call(
+                func=ast.Name("getattr" | "hasattr"), args=[of, ast.Constant(str(key)), *_]
+            ) if not isinstance(of, ast.Starred):
+                owner = self.runtime("reach", self._owner("with_attribute", of, key, True, True))
+                node.args = [placed(owner, of), *(self._through("reach", x) for x in node.args[1:])]
+            case ast.Call(func=ast.Name("vars"), args=[ast.Name() | ast.Attribute() as of]):
+                node.args = [self._owner("with_attribute", of, "__dict__", True, True)]
             case ast.Call(func=ast.Name("print") | ast.Attribute(ast.Name(), "print")):
                 node.args = [self.printed(argument, node.func) for argument in node.args]
             case _:

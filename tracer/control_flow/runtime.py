@@ -28,6 +28,7 @@ from anfgrad.tracer.control_flow.session import (
     under_traced_condition,
 )
 from anfgrad.tracer.control_flow.stand_ins import Tracer, like_operands, number
+from anfgrad.tracer.reads import may_rebind, outer, with_attribute, with_item
 
 __all__ = [
     "endless_loop",
@@ -36,14 +37,18 @@ __all__ = [
     "formatted",
     "iterated",
     "like_operands",
+    "may_rebind",
     "negation",
     "number",
+    "outer",
     "proceed",
     "returning",
     "text",
     "text_now",
     "truth",
     "while_loop",
+    "with_attribute",
+    "with_item",
 ]
 
 Thunk = Callable[[], Any]

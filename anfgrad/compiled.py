@@ -86,7 +86,8 @@ class CompiledFunction:
     def explain(self, *args: Any, **kwargs: Any) -> Report:
         """What the compiler does for these arguments or `ShapeDtypeStruct`s, without running it."""
         with progress.compiling(name_of(self.fn)):
-            return self._find(self._arguments(args, kwargs)[0]).specialisation.report()
+            arguments, _ = self._arguments(args, kwargs)
+            return self._find(arguments).specialisation.report(arguments)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else BoundFunction(self, instance)

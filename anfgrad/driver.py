@@ -1,5 +1,6 @@
 """The one loop across the folders: plan, partition, compile, measure, and plan again."""
 
+import dataclasses
 import logging
 import math
 import time
@@ -10,17 +11,18 @@ from typing import Any
 import jax.numpy as jnp
 
 from anfgrad.backend_xla.build import Boundary, build_schedule
-from anfgrad.backend_xla.device import free_bytes, machine_of
+from anfgrad.backend_xla.device import capacity_bytes, free_bytes, machine_of
 from anfgrad.backend_xla.kernels import KernelCache
 from anfgrad.backend_xla.schedule import Schedule
 from anfgrad.budget import Budget, show_bytes
 from anfgrad.findings import budget_advice
+from anfgrad.ir import progress
 from anfgrad.ir.carrier import with_tokens, without_tokens
 from anfgrad.ir.cost import Costs, total_bytes
 from anfgrad.ir.errors import MemoryBudgetError
 from anfgrad.ir.evaluator import Interpreter, with_weak_type
 from anfgrad.ir.graph import Graph, selected
-from anfgrad.ir.types import TOKEN
+from anfgrad.ir.types import TOKEN, nbytes
 from anfgrad.passes.chunk import Chunked
 from anfgrad.passes.memory import MemoryModel
 from anfgrad.passes.pipeline import Context, Stage, complete, optimise, prepare
@@ -41,62 +43,91 @@ class Program:
     peak_bytes: int
     plan: Plan
     chunked: list[Chunked]
+    buckets: list[int]
     costs: Costs
     stages: list[Stage]
-    xla_seconds: float  # Of every attempt up to this one.
+    xla_seconds: float  # Of every attempt.
     budget: Budget
+    distribution: Any = None
 
 
 def compile_graph(graph: Graph, boundary: Boundary, cache: KernelCache, budget: Budget) -> Program:
-    search = _Search(graph, boundary, cache, budget)
-    if budget == "min":
-        return search.smallest()
-    if budget is not None:
-        return search.fit(budget)
-    free = free_bytes(boundary.device())
-    if free is None:
-        return search.attempt(math.inf)
-    # The arguments are on the device already. Far past the limit, XLA may fail even to compile.
-    room = free + search.argument_bytes
-    optimised = search.optimise(math.inf)
-    if MemoryModel().of_graph(optimised) <= 2 * free:
-        fastest = search.build(optimised, run_ahead=True)
-        if fastest.peak_bytes <= room:
-            return fastest
-    logger.warning(
-        "%s does not fit in the device's %s of free memory, so it is planned with recomputation.",
-        graph.name,
-        show_bytes(free),
-    )
-    return search.fit(room)
+    context = Context(machine_of(boundary.device()))
+    return Search(prepare(graph, context), context, boundary, cache, budget).best()
 
 
-class _Search:
-    """The planner's model of memory is only a guide, so each plan is compiled and measured."""
+class Search:
+    """The planner's model of memory is only a guide, so each plan is compiled and measured.
+
+    Bytes here are those of one device.
+    """
 
     def __init__(
-        self, graph: Graph, boundary: Boundary, cache: KernelCache, budget: Budget
+        self,
+        prepared: Graph,
+        context: Context,
+        boundary: Boundary,
+        cache: KernelCache,
+        budget: Budget,
     ) -> None:
+        self.prepared, self.context, self.first_stages = prepared, context, context.stages
         self.boundary, self.cache, self.budget = boundary, cache, budget
-        self.context = Context(machine_of(boundary.device()))
-        self.prepared = prepare(graph, self.context)
-        self.first_stages = self.context.stages
         self.attempts: dict[float, Program] = {}  # These also keep their executables in the cache.
         self.xla_seconds = 0.0
-        params = [param for param in graph.params if param.type is not TOKEN]
-        self.argument_bytes = total_bytes((*params, *graph.arrays))
-        results = total_bytes(set(graph.outputs).difference(params))
-        self.result_bytes = max(0, results - total_bytes(selected(params, boundary.donated)))
+        layout, params = context.layout, [x for x in prepared.params if x.type is not TOKEN]
+        inputs = (*params, *prepared.arrays)
+        size = layout.bytes_on_a_device if layout else lambda atom: nbytes(atom.type)
+        input_bytes = sum(map(size, inputs))
+        # The planner sees whole arrays, of which each device has this share.
+        self.share = layout.share_of_activations if layout else 1.0
+        # Results are mostly the new state, and so are split as the inputs are.
+        results = total_bytes(set(prepared.outputs).difference(params))
+        results -= total_bytes(selected(params, boundary.donated))
+        self.fixed_bytes = input_bytes + max(0, results) * input_bytes // (total_bytes(inputs) or 1)
+        free = free_bytes(boundary.device())
+        self.limit: float = math.inf
+        if isinstance(budget, int):
+            self.limit = budget
+        elif budget is None and layout:
+            # Every process has to plan alike, whatever its devices hold just now.
+            self.limit = capacity_bytes(boundary.device())
+        elif budget is None and free is not None:
+            self.limit = free + input_bytes  # The arguments are on the device already.
+
+    def has_room_for_inputs(self) -> bool:
+        return self.fixed_bytes <= self.limit
+
+    def best(self) -> Program:
+        if self.budget == "min":
+            return self.smallest()
+        if self.budget is not None:
+            return self.fit(self.budget)
+        if self.limit == math.inf:
+            return self.attempt(math.inf)
+        # Far past the limit, XLA may fail even to compile.
+        optimised = self.optimise(math.inf)
+        if self.share * MemoryModel().of_graph(optimised) <= 2 * self.limit:
+            fastest = self.build(optimised, run_ahead=True)
+            if fastest.peak_bytes <= self.limit:
+                return fastest
+        logger.warning(
+            "%s does not fit in the device's %s of free memory, so it is planned to recompute.",
+            self.prepared.name,
+            show_bytes(self.limit),
+        )
+        return self.fit(int(self.limit))
 
     def optimise(self, allowance: float) -> Graph:
+        progress.note("planning" if allowance < math.inf else "differentiating")
         self.context.stages = list(self.first_stages)
-        self.context.start_plan(allowance)
+        self.context.start_plan(allowance / self.share)
         return complete(self.prepared, self.context)
 
     def build(self, graph: Graph, *, run_ahead: bool) -> Program:
         context, start = self.context, time.perf_counter()
+        shardings = context.placement.shardings
         schedule = build_schedule(
-            graph, self.boundary, context.costs, self.cache, run_ahead=run_ahead
+            graph, self.boundary, shardings, context.costs, self.cache, run_ahead=run_ahead
         )
         self.xla_seconds += time.perf_counter() - start
         return Program(
@@ -105,6 +136,7 @@ class _Search:
             schedule.peak_bytes,
             context.plan,
             context.chunked,
+            context.placement.buckets,
             context.costs,
             context.stages,
             self.xla_seconds,
@@ -122,13 +154,13 @@ class _Search:
         return min(self.attempt(math.inf), self.attempt(0), key=lambda p: p.peak_bytes)
 
     def fit(self, budget: int) -> Program:
-        fixed = self.argument_bytes + self.result_bytes
+        fixed = self.fixed_bytes
         allowance: float = max(budget - fixed, 0)
         fitting, too_much = None, math.inf
         for count in range(1, _MOST_ATTEMPTS + 1):
             program = self.attempt(allowance)
             plan, spare = program.plan, budget - program.peak_bytes
-            used = plan.peak or allowance
+            used = plan.peak * self.share or allowance
             if spare >= 0:
                 fitting = program
                 more = min(max(allowance, used + spare), (allowance + too_much) / 2)
@@ -149,7 +181,7 @@ class _Search:
         if fitting.peak_bytes > budget:
             message = budget_advice(fitting.graph, budget, fitting.peak_bytes, fixed)
             raise MemoryBudgetError(message, fitting.peak_bytes)
-        return fitting
+        return dataclasses.replace(fitting, xla_seconds=self.xla_seconds)
 
 
 def compile_eager(graph: Graph, shardings: Sequence[Any]) -> Schedule:
@@ -157,7 +189,9 @@ def compile_eager(graph: Graph, shardings: Sequence[Any]) -> Schedule:
     types = [type for type in graph.output_types if type is not TOKEN]
     unplaced = [None] * len(types)
     boundary = Boundary([False] * len(shardings), shardings, types, unplaced, {}, settings())
-    return compile_graph(graph, boundary, KernelCache(), None).schedule
+    schedule = compile_graph(graph, boundary, KernelCache(), None).schedule
+    schedule.load()
+    return schedule
 
 
 def interpret_graph(graph: Graph, boundary: Boundary) -> Callable[[Sequence[Any]], Sequence[Any]]:

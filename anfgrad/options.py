@@ -46,13 +46,23 @@ class Options:
         if not all(isinstance(one, Pad) for one in pads):
             step = 'Give an ag.Pad or a list of them, as in pad=ag.Pad({"x": 0}, sizes=[32, 64]).'
             raise CompileError(f"`pad` is {pad!r}.", step, here())
-        return cls(**{**keywords, "memory_budget": budget, "pad": pads})
+        options = cls(**{**keywords, "memory_budget": budget, "pad": pads})
+        if not isinstance(options.parallel, Parallel | None):
+            step = "Give it as parallel=ag.Parallel(mesh, strategy, batch_argnums=...)."
+            raise CompileError(f"`parallel` is {options.parallel!r}.", step, here())
+        # The interpreter runs one primitive at a time, wherever its operands are.
+        return dataclasses.replace(options, parallel=None) if options.is_interpreted else options
+
+    @property
+    def is_interpreted(self) -> bool:
+        return self.interpret or self.find_nans
 
     def for_any_arguments(self) -> Self:
-        """The options that say nothing about a particular function's arguments or results."""
+        """Those that still hold for a loop of this step over stacked batches."""
         return type(self)(
             self.memory_budget,
             compiler_options=self.compiler_options,
             interpret=self.interpret,
             find_nans=self.find_nans,
+            parallel=self.parallel and self.parallel.for_stacked_batches(),
         )

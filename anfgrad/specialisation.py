@@ -1,34 +1,36 @@
 """A compiled function at one signature: its trace, its program, and how a call reaches that."""
 
+import contextlib
 import copy
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from anfgrad.backend_xla.build import Boundary
 from anfgrad.backend_xla.kernels import KernelCache
 from anfgrad.closed import close
-from anfgrad.driver import Program, compile_graph, interpret_graph
+from anfgrad.execution import Execution
 from anfgrad.ir.errors import CompileError
 from anfgrad.ir.importer import constrain
 from anfgrad.ir.source import here
-from anfgrad.ir.types import TOKEN, is_array
-from anfgrad.nan_hunt import hunt_nans
+from anfgrad.ir.types import TOKEN
+from anfgrad.mesh_arguments import MeshArguments
+from anfgrad.mesh_execution import MeshExecution
 from anfgrad.nnx_calls import Copies, Outcome
 from anfgrad.options import Options
 from anfgrad.passes.pipeline import Stage
+from anfgrad.placing import placement
 from anfgrad.report import Report
-from anfgrad.stateful import StatePlan
 from anfgrad.tracer.capture import name_of
 from anfgrad.tracer.context import settings
 from anfgrad.tracer.leaves import Template, spread
 from anfgrad.tracer.parameter import Parameter
 from anfgrad.tracer.signature import Arguments, ArgumentSet
+
+_MOST_PLACEMENTS = 4
 
 
 class Specialisation:
@@ -42,7 +44,7 @@ class Specialisation:
         kernels: KernelCache,
     ) -> None:
         self._options, self._kernels = options, kernels
-        # A Parameter that is passed in is traced as a stand-in, so that any other can take its place.
+        # A Parameter that is passed in is traced as a stand-in, so that another can take its place.
         stand_ins = {p: p if p in as_themselves else _stand_in(p) for p in arguments.parameters}
         self._passed = {p: i for i, p in enumerate(stand_ins.values())}
         template = arguments.template(stand_ins)
@@ -57,7 +59,10 @@ class Specialisation:
             return result
 
         start = time.perf_counter()
-        self._closed = closed = close(of_arrays, arguments.types, name_of(fn), only_tracers=False)
+        parallel = options.parallel
+        with jax.set_mesh(parallel.auto_mesh) if parallel else contextlib.nullcontext():
+            closed = close(of_arrays, arguments.types, name_of(fn), only_tracers=False)
+        self._closed = closed
         self._capture = Stage("capture", time.perf_counter() - start, closed.captured)
         self.closed_over = frozenset(closed.touched).difference(self._passed)
         self.holds_tracers = any(isinstance(a.value, jax.core.Tracer) for a in closed.graph.arrays)
@@ -66,20 +71,11 @@ class Specialisation:
             (i, self._passed[p]) for i, p in enumerate(closed.touched) if p in self._passed
         ]
 
-        self._asked_in = arguments.spread(options.in_shardings)
-        self._found_in = list(map(_placement, arguments.arrays))
-        self._to_place = [
-            (i, asked)
-            for i, (x, asked) in enumerate(zip(arguments.arrays, self._asked_in, strict=True))
-            if asked is not None or not hasattr(x, "sharding")
-        ]
+        self._fn, self._asked_in = fn, arguments.spread(options.in_shardings)
+        self._is_on_mesh = parallel is not None
         self._lock = threading.Lock()
-        self._program: Program | None = None
-        self._execute: Callable[[Sequence[Any]], Sequence[Any]] | None = None
-        self._state = StatePlan.of(closed, None)
-        self._overwritten: list[int] = []
-        self._captured: list[Any] = []
-        self._identify: Callable[[Any], Any] = _buffer
+        self._executions: list[Execution] = []
+        self._only: Execution | None = None  # Where the signature settles every placement.
 
     def call(self, arguments: Arguments) -> Any:
         """Within another trace, the function is one plain call."""
@@ -90,29 +86,51 @@ class Specialisation:
         return structure.unflatten(_constrained(leaves, self._asked_out(structure)))
 
     def run(self, arguments: Arguments) -> Any:
-        if self._execute is None:
-            self.prepare(arguments)
-        arrays = arguments.arrays
-        if self._to_place:
-            arrays = list(arrays)
-            for i, sharding in self._to_place:
-                arrays[i] = _placed(arrays[i], sharding, self._is_donated[i])
-        closed, result = self._closed, self._closed.result
-        if not closed.touched:
-            outputs = self._launch(arrays)
+        if self._only is not None:
+            outputs = self._only.run(arguments, ())
         else:
-            touched = list(closed.touched)
-            for i, passed in self._passed_at:
-                touched[i] = arguments.parameters[passed]
-            outputs = self._state.run(self._launch, touched, arrays)
+            touched = self._touched(arguments)
+            outputs = self._execution(arguments, touched).run(arguments, touched)
+        result = self._closed.result
         if self._returns_parameters:
             holes = [i in result.holes for i in range(len(result.leaves))]
             result = Template(self._actual(result.leaves, arguments), result.structure, holes)
         return result.fill(outputs)
 
-    def report(self) -> Report:
-        program = self._compiled()
-        return Report(self._closed, program, [self._capture, *program.stages])
+    def prepare(self, arguments: Arguments) -> None:
+        """Compile, if that is still to do."""
+        if self.holds_tracers or any(isinstance(x, jax.core.Tracer) for x in arguments.arrays):
+            raise CompileError(
+                "this call uses a tracer that has leaked from a function that was traced earlier.",
+                "Return values from compiled functions, or keep them in an ag.Parameter; "
+                "jax.checking_leaks() shows where it escaped.",
+                here(),
+            )
+        self._execution(arguments, self._touched(arguments)).prepare(arguments)
+
+    def report(self, arguments: Arguments) -> Report:
+        touched = self._touched(arguments)
+        execution = self._execution(arguments, touched)
+        program = execution.program
+        return Report(
+            self._closed,
+            program,
+            [self._capture, *program.stages],
+            [*(parameter.name or "Parameter" for parameter in touched), *self._names(arguments)],
+            arguments.like_positional(execution.in_shardings(arguments)),
+            lambda: execution.compile(None),
+        )
+
+    def _names(self, arguments: Arguments) -> list[str]:
+        return arguments.of_arrays(arguments.names(self._fn))
+
+    def _touched(self, arguments: Arguments) -> list[Parameter]:
+        touched = self._closed.touched
+        if self._passed_at:
+            touched = list(touched)
+            for i, passed in self._passed_at:
+                touched[i] = arguments.parameters[passed]
+        return touched
 
     def _actual(self, items: list[Any], arguments: Arguments) -> list[Any]:
         return [
@@ -122,60 +140,30 @@ class Specialisation:
             for x in items
         ]
 
-    def _launch(self, arrays: Sequence[Any]) -> Sequence[Any]:
-        assert self._execute is not None
-        if self._overwritten:
-            # Two array objects share a buffer only straight from set-up code, so after the first
-            # call the objects alone are compared.
-            identify, self._identify = self._identify, id
-            buffers = [*map(identify, arrays), *map(identify, self._captured)]
-            if len(set(buffers)) < len(buffers):
-                arrays, counts = list(arrays), Counter(buffers)
-                for i in self._overwritten:
-                    if counts[buffers[i]] > 1:
-                        arrays[i] = jnp.copy(arrays[i])
-        return self._execute(arrays)
-
-    def prepare(self, arguments: Arguments) -> None:
-        """Compile, if that is still to do."""
-        if self._execute is not None:
-            return
-        if self.holds_tracers or any(isinstance(x, jax.core.Tracer) for x in arguments.arrays):
-            raise CompileError(
-                "this call uses a tracer that has leaked from a function that was traced earlier.",
-                "Return values from compiled functions, or keep them in an ag.Parameter; "
-                "jax.checking_leaks() shows where it escaped.",
-                here(),
-            )
-        if self._options.find_nans:
-            self._execute = hunt_nans(self._closed.graph, self._boundary())
-            return
-        if self._options.interpret:
-            self._execute = interpret_graph(self._closed.graph, self._boundary())
-            return
-        schedule = self._compiled().schedule
-        self._state, self._captured = StatePlan.of(self._closed, schedule), schedule.captured
-        self._overwritten = [i for i in schedule.donated if i >= len(self._closed.touched)]
-        self._execute = schedule
-
-    def _compiled(self) -> Program:
+    def _execution(self, arguments: Arguments, touched: Sequence[Parameter]) -> Execution:
         with self._lock:
-            if self._program is None:
-                budget = self._options.memory_budget
-                self._program = compile_graph(
-                    self._closed.graph, self._boundary(), self._kernels, budget
-                )
-            return self._program
+            for execution in self._executions:
+                if execution.suits(arguments, touched):
+                    return execution
+            parts = self._closed, self._boundary(arguments, touched), self._options, self._kernels
+            if self._is_on_mesh:
+                assert isinstance(arguments, MeshArguments)
+                execution = MeshExecution(*parts, arguments, self._names(arguments))
+            else:
+                execution = Execution(*parts)
+                self._only = None if touched else execution
+            self._executions = [execution, *self._executions][:_MOST_PLACEMENTS]
+            return execution
 
-    def _boundary(self) -> Boundary:
+    def _boundary(self, arguments: Arguments, touched: Sequence[Parameter]) -> Boundary:
         closed, written = self._closed, set(self._closed.written)
         asked_out = self._asked_out(closed.result.structure)
-        held = [parameter.placement for parameter in closed.touched]
+        found = zip(self._asked_in, map(placement, arguments.arrays), strict=True)
         return Boundary(
             donated=[*(parameter in written for parameter in closed.touched), *self._is_donated],
             in_shardings=[
-                *held,
-                *(a or b for a, b in zip(self._asked_in, self._found_in, strict=True)),
+                *(parameter.placement for parameter in touched),
+                *(now if asked is None else asked for asked, now in found),
             ],
             result_types=[
                 *(parameter.type for parameter in closed.written),
@@ -188,6 +176,8 @@ class Specialisation:
 
     def _asked_out(self, structure: Any) -> list[Any]:
         asked, root = self._options.out_shardings, structure.node_data()
+        if asked is None:
+            return [None] * structure.num_leaves  # type: ignore[no-any-return]
         if root is not None and root[0] is Outcome:
             asked = Outcome(asked, None)  # type: ignore[arg-type]
         return spread(asked, structure, "out_shardings")
@@ -199,33 +189,8 @@ def _stand_in(parameter: Parameter) -> Parameter:
     return stand_in
 
 
-def _placement(array: Any) -> Any:
-    """Where an array is bound to be. One that JAX may move freely has no placement."""
-    if isinstance(array, jax.ShapeDtypeStruct):
-        return array.sharding
-    is_committed = not isinstance(array, jax.core.Tracer) and getattr(array, "committed", False)
-    return array.sharding if is_committed else None
-
-
-def _placed(array: Any, sharding: Any, is_donated: bool) -> Any:
-    if isinstance(array, jax.Array):
-        return jax.device_put(array, sharding)
-    # The CPU back end may borrow a NumPy array's memory, which a donation would then overwrite.
-    return jax.device_put(jnp.array(array) if is_donated else array, sharding)
-
-
 def _constrained(arrays: Sequence[Any], shardings: Sequence[Any]) -> list[Any]:
     return [
         x if sharding is None else constrain(x, sharding)
         for x, sharding in zip(arrays, shardings, strict=True)
     ]
-
-
-def _buffer(array: Any) -> Any:
-    if (
-        not is_array(jax.typeof(array))
-        or not array.size
-        or jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
-    ):
-        return id(array)
-    return array.addressable_data(0).unsafe_buffer_pointer()

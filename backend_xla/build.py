@@ -1,7 +1,7 @@
 """From an optimised graph to a schedule of compiled kernels."""
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ from anfgrad.backend_xla.fences import fence_long_chains
 from anfgrad.backend_xla.kernels import KernelCache, KernelSpec
 from anfgrad.backend_xla.partition import Part, partition, with_own_results
 from anfgrad.backend_xla.schedule import Launch, Schedule
+from anfgrad.ir import ops
 from anfgrad.ir.cost import Costs
 from anfgrad.ir.graph import Atom, Const, Graph, selected, types_of
 from anfgrad.ir.types import TOKEN, Type
@@ -26,8 +27,11 @@ class Boundary:
     out_shardings: Sequence[Any]
     options: dict[str, Any]
     settings: Hashable
+    mesh: Any = None  # That of `parallel=`.
 
     def device(self) -> Any:
+        if self.mesh is not None:
+            return self.mesh.local_devices[0]
         placed = [s for s in self.in_shardings if hasattr(s, "addressable_devices")]
         return (
             min(placed[0].addressable_devices, key=lambda d: d.id) if placed else default_device()
@@ -35,39 +39,62 @@ class Boundary:
 
 
 def build_schedule(
-    graph: Graph, boundary: Boundary, costs: Costs, cache: KernelCache, *, run_ahead: bool
+    graph: Graph,
+    boundary: Boundary,
+    chosen: Mapping[Atom, Any],
+    costs: Costs,
+    cache: KernelCache,
+    *,
+    run_ahead: bool,
 ) -> Schedule:
+    """On a mesh, `chosen` has a sharding for each of the graph's own values."""
     params = [param for param in graph.params if param.type is not TOKEN]
+    results = [atom for atom in graph.outputs if atom.type is not TOKEN]
     graph = fence_long_chains(graph, costs.machine)
     graph = with_own_results(graph, boundary.result_types, boundary.out_shardings)
     place: dict[Atom, Any] = dict(zip(params, boundary.in_shardings, strict=True))
     place |= {array: _committed_sharding(array) for array in graph.arrays}
-    asked = dict(zip(graph.outputs, boundary.out_shardings, strict=True))
-    shardings = {sharding for sharding in place.values() if sharding is not None}
-    on_one_device = len(shardings) <= 1 and all(map(_is_one_device, shardings))
-    parts = partition(graph, costs, may_split=on_one_device and not any(asked.values()))
+    given = {sharding for sharding in place.values() if sharding is not None}
+    on_one_device = not chosen and len(given) <= 1 and all(map(_is_one_device, given))
+    # On one device, every kernel goes where the committed arguments are.
+    everywhere = next(iter(given), None) if on_one_device else None
+    if chosen:
+        place = _with_fenced(graph, chosen)
+        place |= {new: chosen[old] for old, new in zip(results, graph.outputs, strict=True)}
+    asked = {x: s for x, s in zip(graph.outputs, boundary.out_shardings, strict=True) if s}
+    place |= asked
+    # Between kernels every value needs a known place, or XLA's choice would have to be moved.
+    parts = partition(graph, costs, may_split=bool(chosen) or (on_one_device and not asked))
 
-    donations = plan_donation(graph, parts, set(selected(params, boundary.donated)))
+    donated = set(selected(params, boundary.donated))
+    donations = plan_donation(graph, parts, donated, place if chosen else {})
     parts = list(map(_donated_first, parts, donations))
     options = functools.cache(
         functools.partial(compiler_options, costs.machine.platform, boundary.options)
     )
-    # On one device, every kernel goes where the committed arguments are.
-    everywhere = next(iter(shardings), None) if on_one_device else None
     specs = [
         KernelSpec(
             part.graph,
             types_of(part.outputs),
             len(pairs),
             tuple(place.get(atom) or everywhere for atom in part.inputs),
-            tuple(asked.get(atom) or everywhere for atom in part.outputs),
+            tuple(place.get(atom) or everywhere for atom in part.outputs),
             tuple(options(part.graph).items()),
             boundary.settings,
         )
         for part, pairs in zip(parts, donations, strict=True)
     ]
     launches = list(map(Launch, cache.compile(specs), parts, map(len, donations)))
-    return Schedule(graph, launches, run_ahead=run_ahead)
+    return Schedule(graph, launches, place, run_ahead=run_ahead)
+
+
+def _with_fenced(graph: Graph, chosen: Mapping[Atom, Any]) -> dict[Atom, Any]:
+    place = dict(chosen)
+    for node in graph.nodes:
+        if isinstance(node.op, ops.Fence):
+            for before, after in zip(node.inputs, node.outputs, strict=True):
+                place.setdefault(after, place.get(before))
+    return place
 
 
 def _committed_sharding(array: Const) -> Any:

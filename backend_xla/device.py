@@ -1,5 +1,6 @@
 """What we assume, and what we ask, of each kind of device."""
 
+import math
 import os
 import re
 from typing import Any
@@ -33,6 +34,11 @@ def free_bytes(device: Any) -> int | None:
     """None where the device does not report its memory, as a CPU does not."""
     stats = device.memory_stats() or {}
     return stats["bytes_limit"] - stats["bytes_in_use"] if "bytes_limit" in stats else None
+
+
+def capacity_bytes(device: Any) -> float:
+    """What a step may use of an empty device, with a tenth left for collectives' buffers."""
+    return 0.9 * (device.memory_stats() or {}).get("bytes_limit", math.inf)  # type: ignore[no-any-return]
 
 
 def compiler_options(platform: str, users: dict[str, Any], graph: Graph) -> dict[str, Any]:

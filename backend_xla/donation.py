@@ -1,7 +1,8 @@
 """Which launch may write its outputs over which of its inputs."""
 
 from collections import defaultdict, deque
-from collections.abc import Collection, Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from typing import Any
 
 from anfgrad.backend_xla.partition import Part
 from anfgrad.ir.graph import Atom, Graph
@@ -11,13 +12,15 @@ from anfgrad.ir.types import is_array
 Pairs = tuple[tuple[int, int], ...]
 
 
-def plan_donation(graph: Graph, parts: Sequence[Part], donated: Collection[Atom]) -> list[Pairs]:
+def plan_donation(
+    graph: Graph, parts: Sequence[Part], donated: Collection[Atom], shardings: Mapping[Atom, Any]
+) -> list[Pairs]:
     """The user's `donated` arguments and our own intermediates are reused at their last read."""
     results = set(graph.outputs)
     last_reader = {atom: i for i, part in enumerate(parts) for atom in part.inputs}
     ours = {output for part in parts for output in part.outputs}
     # A step returns its new state in the order in which it took the old, as `jax.jit` assumes too.
-    successor = {
+    successor: dict[Atom, Atom] = {
         graph.params[i]: graph.outputs[j]
         for i, j in _by_type(
             [
@@ -26,6 +29,7 @@ def plan_donation(graph: Graph, parts: Sequence[Part], donated: Collection[Atom]
                 if param in donated and param not in results
             ],
             [(j, output) for j, output in enumerate(graph.outputs) if output in ours],
+            shardings,
         )
     }
 
@@ -53,20 +57,29 @@ def plan_donation(graph: Graph, parts: Sequence[Part], donated: Collection[Atom]
         spare = _by_type(
             [(i, part.inputs[i]) for i, j in wanted if j is None],
             [(j, output) for j, output in enumerate(part.outputs) if j not in paired],
+            shardings,
         )
         return (*((i, j) for j, i in paired.items()), *spare)
 
-    chosen: dict[Graph, Pairs] = {}
-    for part in parts:
-        if part.graph not in chosen:
-            chosen[part.graph] = pairs(part)
-    return [chosen[part.graph] for part in parts]
+    chosen: dict[Hashable, Pairs] = {}
+    keys = [(p.graph, *map(shardings.get, (*p.inputs, *p.outputs))) for p in parts]
+    for key, part in zip(keys, parts, strict=True):
+        if key not in chosen:
+            chosen[key] = pairs(part)
+    return [chosen[key] for key in keys]
 
 
-def _by_type(inputs: Iterable[tuple[int, Atom]], outputs: Iterable[tuple[int, Atom]]) -> Pairs:
+def _by_type(
+    inputs: Iterable[tuple[int, Atom]],
+    outputs: Iterable[tuple[int, Atom]],
+    shardings: Mapping[Atom, Any],
+) -> Pairs:
+    def kind(atom: Atom) -> Hashable:
+        return atom.type.shape, atom.type.dtype, shardings.get(atom)
+
     waiting: dict[Hashable, deque[int]] = defaultdict(deque)
     for i, atom in inputs:
         if is_array(atom.type):
-            waiting[atom.type.shape, atom.type.dtype].append(i)
-    queues = ((waiting[atom.type.shape, atom.type.dtype], j) for j, atom in outputs)
+            waiting[kind(atom)].append(i)
+    queues = ((waiting[kind(atom)], j) for j, atom in outputs)
     return tuple((queue.popleft(), j) for queue, j in queues if queue)

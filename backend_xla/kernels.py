@@ -8,10 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+from jax.experimental import io_callback
 
 from anfgrad.backend_xla.fences import fence_in_sequence
+from anfgrad.ir import ops, progress
+from anfgrad.ir.carrier import without_tokens
 from anfgrad.ir.evaluator import Evaluator, with_weak_type
-from anfgrad.ir.graph import Graph
+from anfgrad.ir.graph import Graph, Node
 from anfgrad.ir.types import Type
 
 
@@ -50,6 +53,7 @@ class KernelCache:
         kernels = {spec: self._kernels.get(spec) for spec in specs}
         missing = [spec for spec, kernel in kernels.items() if kernel is None]
         missing.sort(key=lambda spec: -sum(len(graph.nodes) for graph in spec.graph.walk()))
+        progress.note(f"XLA, {len(missing)} of {len(kernels)} executables to compile")
         # XLA releases the GIL, so it compiles one kernel while the next is lowered.
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             jobs = [
@@ -60,11 +64,22 @@ class KernelCache:
         return [kernel for spec in specs if (kernel := kernels[spec])]
 
 
+class _OnManyDevices(Evaluator):
+    def print(self, node: Node, args: list[Any]) -> list[Any]:
+        """JAX refuses an ordered debug callback here. This one runs once, on the first device."""
+        assert isinstance(node.op, ops.Print)
+        io_callback(node.op.write, None, *without_tokens(args), ordered=True)
+        return []
+
+
 def lower(spec: KernelSpec) -> jax.stages.Lowered:
     graph = fence_in_sequence(spec.graph)
+    devices = [getattr(s, "num_devices", 1) for s in (*spec.in_shardings, *spec.out_shardings)]
+    is_spread = max([jax.sharding.get_abstract_mesh().size, *devices]) > 1
+    evaluator = _OnManyDevices() if is_spread else Evaluator()
 
     def run(*args: Any) -> list[Any]:
-        return list(map(with_weak_type, Evaluator().run(graph, args), spec.output_types))
+        return list(map(with_weak_type, evaluator.run(graph, args), spec.output_types))
 
     run.__name__ = spec.graph.name
     jitted = jax.jit(

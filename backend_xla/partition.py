@@ -51,7 +51,7 @@ def with_own_results(graph: Graph, types: Sequence[Type], placed: Sequence[objec
 
 
 def partition(graph: Graph, costs: Costs, *, may_split: bool) -> list[Part]:
-    """Each large cell by itself, and what lies between them; or the whole step, if that is cheaper."""
+    """Each large cell by itself, and what lies between them; or the whole step, if cheaper."""
     kernels: set[int] = set()
     if may_split and ops.Call in graph.features and effects.UNPORTABLE not in graph.features:
         kernels = _worth_launching(graph, costs)

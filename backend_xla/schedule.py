@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,8 +31,15 @@ def _getter(slots: Sequence[int]) -> Callable[[list[Any]], Sequence[Any]]:
 class Schedule:
     """A callable from a step's argument arrays to its result arrays."""
 
-    def __init__(self, graph: Graph, launches: Sequence[Launch], *, run_ahead: bool) -> None:
-        self.graph, self.launches = graph, launches
+    def __init__(
+        self,
+        graph: Graph,
+        launches: Sequence[Launch],
+        place: Mapping[Atom, Any],
+        *,
+        run_ahead: bool,
+    ) -> None:
+        self.graph, self.launches, self._place = graph, launches, place
         # Dispatch is asynchronous, and a launch that is only queued may hold memory already.
         self._waits = not run_ahead and len(launches) > 1
         self.params = [param for param in graph.params if param.type is not TOKEN]
@@ -58,11 +65,17 @@ class Schedule:
             self._steps.append(
                 (launch.kernel.executable, inputs, written, [slot[a] for a in freed])
             )
-        self.captured = [_on_device(constant) for constant in self.constants]
-        self._rest = [*self.captured, *[None] * len(produced)]
+        self.in_shardings = [place.get(param) for param in self.params]
+        self._rest: list[Any] = [None] * (len(self.constants) + len(produced))
         self._results = _getter([slot[atom] for atom in graph.outputs])
         given_up = {atom for launch in launches for atom in launch.part.inputs[: launch.donated]}
         self.donated = [i for i, param in enumerate(self.params) if param in given_up]
+
+    def load(self) -> list[Any]:
+        """Bring the captured arrays to the device, before the first call, and return them."""
+        captured = [_on_device(x, self._place.get(x)) for x in self.constants]
+        self._rest[: len(captured)] = captured
+        return captured
 
     def __call__(self, arrays: Sequence[Any]) -> Sequence[Any]:
         slots = [*arrays, *self._rest]
@@ -76,7 +89,10 @@ class Schedule:
 
     def bytes_at_each_launch(self) -> list[int]:
         """The bytes that are live on one device while each launch runs, by XLA's own analysis."""
-        held = {atom: nbytes(atom.type) for atom in (*self.params, *self.constants)}
+        held = {
+            atom: _bytes_on_one_device(atom, self._place.get(atom))
+            for atom in (*self.params, *self.constants)
+        }
         for launch in self.launches:
             executable, part = launch.kernel.executable, launch.part
             shardings = (*executable.input_shardings[0], *executable.output_shardings)
@@ -99,14 +115,17 @@ class Schedule:
         return max(self.bytes_at_each_launch())
 
 
-def _on_device(constant: Const) -> Any:
+def _on_device(constant: Const, sharding: Any) -> Any:
     """A NumPy array is copied, since its owner may go on to change it."""
     value = constant.value
-    if isinstance(value, jax.Array | jax.Ref):
-        return value
-    return jax.device_put(np.array(value, constant.type.dtype))
+    if not isinstance(value, jax.Array | jax.Ref):
+        return jax.device_put(np.array(value, constant.type.dtype), sharding)
+    is_there = sharding is None or sharding == value.sharding
+    return value if is_there else jax.device_put(value, sharding)
 
 
 def _bytes_on_one_device(atom: Atom, sharding: Any) -> int:
+    if not isinstance(sharding, jax.sharding.Sharding):
+        return nbytes(atom.type)
     type = atom.type if is_array(atom.type) else atom.type.inner_aval
     return math.prod(sharding.shard_shape(type.shape)) * type.dtype.itemsize  # type: ignore[no-any-return]

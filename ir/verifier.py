@@ -124,6 +124,8 @@ def _signatures(node: Node) -> list[Signature]:
 
 def _can_infer(op: ops.Prim, inputs: Sequence[Type]) -> bool:
     """JAX can type an equation alone unless it leans on an enclosing axis or ref."""
+    if op.name == "shard_map":  # It has no typing rule outside a trace.
+        return False
     return len(op.features) == 1 and all(is_array(t) and not is_distributed(t) for t in inputs)
 
 

@@ -157,6 +157,11 @@ class Parameter(metaclass=_PointsAtValue):
         with STATE_LOCK:
             self.storage.array, self.storage.is_shared = array, True
 
+    def move(self, sharding: Any) -> None:
+        """Keep the value, and every later one, in another place."""
+        with STATE_LOCK:
+            self.storage.array, self.placement = jax.device_put(self.value, sharding), sharding
+
     def assign_add(self, value: Any) -> None:
         self.__iadd__(value)
 

@@ -11,11 +11,12 @@ from anfgrad.ir.errors import CompileError
 from anfgrad.ir.graph import selected
 from anfgrad.ir.source import here
 from anfgrad.ir.types import Type
+from anfgrad.tracer.capture import positional_names
 from anfgrad.tracer.context import settings
 from anfgrad.tracer.leaves import Template, exactly, spread, traced_flags
 from anfgrad.tracer.parameter import Parameter
 
-_type_and_place = operator.attrgetter("aval", "sharding")
+_type_and_place = operator.attrgetter("aval", "sharding", "committed")
 
 
 class ArgumentSet:
@@ -68,7 +69,7 @@ class Whole:
 
 
 class Arguments:
-    __slots__ = ("arrays", "holes", "key", "leaves", "parameters", "structure")
+    __slots__ = ("arrays", "described", "holes", "key", "leaves", "parameters", "structure")
 
     def __init__(self, args: Sequence[Any], kwargs: dict[str, Any], static: ArgumentSet) -> None:
         if static:
@@ -88,14 +89,15 @@ class Arguments:
             self.holes = traced_flags(leaves, self.structure)
             self.arrays = selected(leaves, self.holes)
             described = tuple(map(self._describe, leaves, self.holes, [{}] * len(leaves)))
+        self.described = described
         self.key: Hashable = (self.structure, described, settings())
 
     def _describe(self, leaf: Any, is_traced: bool, seen: dict[Parameter, int]) -> Any:
         if is_traced:
-            sharding = (
-                None if isinstance(leaf, jax.core.Tracer) else getattr(leaf, "sharding", None)
-            )
-            return jax.typeof(leaf), sharding
+            if isinstance(leaf, jax.core.Tracer):
+                return jax.typeof(leaf), None, False
+            sharding = getattr(leaf, "sharding", None)
+            return jax.typeof(leaf), sharding, getattr(leaf, "committed", sharding is not None)
         if isinstance(leaf, Parameter):
             if leaf not in seen:
                 seen[leaf] = len(self.parameters)
@@ -120,10 +122,19 @@ class Arguments:
 
     def within(self, chosen: ArgumentSet) -> list[bool]:
         """For each of `arrays`, whether it is part of one of the chosen arguments."""
-        args, kwargs = self.structure.unflatten(range(len(self.leaves)))
-        picked = [x for i, x in enumerate(args) if chosen.has_position(i, len(args))]
-        inside = set(jax.tree.leaves((picked, [x for k, x in kwargs.items() if k in chosen.names])))
-        return self.of_arrays([i in inside for i in range(len(self.leaves))])
+        args, kwargs = self.structure.children()
+        trees = [*args.children(), *kwargs.children()]
+        names = kwargs.node_data()[1]
+        count = len(trees) - len(names)
+        picked = [chosen.has_position(i, count) for i in range(count)]
+        picked += [name in chosen.names for name in names]
+        return self.of_arrays([p for p, tree in zip(picked, trees) for _ in range(tree.num_leaves)])
+
+    def like_positional(self, for_each_array: Sequence[Any]) -> tuple[Any, ...]:
+        """The positional arguments, with these for their arrays and None for their other leaves."""
+        items, holes = iter(for_each_array), self.holes or [True] * len(self.leaves)
+        args = self.structure.children()[0]
+        return args.unflatten([next(items) if hole else None for hole in holes[: args.num_leaves]])  # type: ignore[no-any-return]
 
     def spread(self, in_shardings: Any) -> list[Any]:
         """For each of `arrays`, its entry in a tree prefix of the arguments that are not static."""
@@ -142,9 +153,8 @@ class Arguments:
 
     def names(self, fn: Callable[..., Any]) -> list[str]:
         """What the user calls each leaf, as in `params['blocks'][0]`."""
-        args, kwargs = self.structure.unflatten(range(len(self.leaves)))
-        parameters = inspect.signature(fn).parameters.values()
-        known = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        args, kwargs = self.structure.unflatten(self.leaves)
+        known = positional_names(fn)
         named = [(known[i] if i < len(known) else f"args[{i}]", x) for i, x in enumerate(args)]
         return [
             name + jax.tree_util.keystr(path)

@@ -56,14 +56,20 @@ def read_spec(given: PartitionSpec, rank: int) -> Spec:
     return (*entries, *[()] * (rank - len(entries)))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Layout:
     """All that is decided before recomputation is planned."""
 
     strategy: Strategy
     batch_axes: Mapping[Atom, int]
     stored: Mapping[Atom, Spec]  # For each argument and captured array.
-    bucket_bytes: int
+    bucket_bytes: float
+
+    @property
+    def share_of_activations(self) -> float:
+        """A guess: tensor parallelism splits some activations, and leaves the rest whole."""
+        strategy = self.strategy
+        return 1 / strategy.count(strategy.batch) / math.sqrt(strategy.count(strategy.tensor))
 
     def split_dimensions(self, dimensions: Dimensions) -> dict[int, Axes]:
         """Those that computation is split along."""
@@ -126,7 +132,7 @@ def choose_layout(
     strategy: Strategy,
     batch_axes: Mapping[Atom, int],
     asked: Mapping[Atom, Spec],
-    bucket_bytes: int,
+    bucket_bytes: float,
 ) -> Layout:
     """`asked` holds the user's own shardings, which stay, and which related values follow."""
     graph = dimensions.graph

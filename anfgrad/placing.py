@@ -1,0 +1,69 @@
+"""Brings a call's arrays to where its program expects them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding
+
+from anfgrad.ir.types import Type
+from anfgrad.mesh_arguments import is_global
+
+
+def placement(array: Any) -> Any:
+    """Where an array is bound to be. One that JAX may move freely has no placement."""
+    if isinstance(array, jax.ShapeDtypeStruct):
+        return array.sharding
+    is_committed = not isinstance(array, jax.core.Tracer) and getattr(array, "committed", False)
+    return array.sharding if is_committed else None
+
+
+def placed(array: Any, sharding: Any, is_donated: bool) -> Any:
+    if isinstance(array, jax.Array):
+        return jax.device_put(array, sharding)
+    # The CPU back end may borrow a NumPy array's memory, which a donation would then overwrite.
+    return jax.device_put(jnp.array(array) if is_donated else array, sharding)
+
+
+def on_mesh(sharding: Any, mesh: Mesh) -> NamedSharding | None:
+    """The same sharding on `mesh`, if its own mesh differs in the types of its axes at most."""
+    theirs = getattr(sharding, "mesh", None)
+    if not isinstance(theirs, Mesh) or not (theirs is mesh or _is_alike(theirs, mesh)):
+        return None
+    return NamedSharding(mesh, sharding.spec)
+
+
+def _is_alike(a: Mesh, b: Mesh) -> bool:
+    return a.axis_names == b.axis_names and np.array_equal(a.device_ids, b.device_ids)
+
+
+def constraint(sharding: Any, mesh: Mesh) -> NamedSharding | None:
+    """A sharding that splits an array is the user's choice. A mere copy on each device is not."""
+    found = on_mesh(sharding, mesh)
+    return None if found is None or found.is_fully_replicated else found
+
+
+def placed_on_mesh(
+    array: Any, type: Type, sharding: NamedSharding, batch_axis: int | None, is_donated: bool
+) -> Any:
+    if sharding.is_fully_addressable or is_global(array):
+        return placed(array, sharding, is_donated)
+    if batch_axis is None:  # JAX checks that every process has the same value.
+        return placed(array, sharding, is_donated)
+    slices = sharding.addressable_devices_indices_map(type.shape).values()
+    starts = {index[batch_axis].start for index in slices}  # type: ignore[index]
+    rows = len(starts) * sharding.shard_shape(type.shape)[batch_axis]
+    if rows == array.shape[batch_axis]:
+        return jax.make_array_from_process_local_data(sharding, array, type.shape)
+    # This process's devices need other processes' examples too, as under tensor parallelism.
+    whole = multihost_utils.process_allgather(jnp.moveaxis(array, batch_axis, 0), tiled=True)
+    whole = np.moveaxis(whole, 0, batch_axis)
+    return jax.make_array_from_callback(type.shape, sharding, whole.__getitem__)
+
+
+def relabelled(arrays: Sequence[Any], mesh: Mesh) -> list[Any]:
+    """The same buffers, on a mesh that differs only in the types of its axes."""
+    return jax.device_put(list(arrays), [on_mesh(x.sharding, mesh) for x in arrays])  # type: ignore[no-any-return]

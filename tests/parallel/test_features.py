@@ -1,0 +1,201 @@
+"""The rest of the compiler, on a mesh."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from jax import lax
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import anfgrad as ag
+from benchmarks import workloads
+from tests.parallel.support import (
+    OPTIMIZER,
+    assert_close,
+    mesh_of,
+    on_mesh,
+    train,
+    train_with_jax,
+    training_step,
+)
+
+X = np.random.default_rng(0).normal(size=(8, 16)).astype(np.float32)
+W = jnp.asarray(np.random.default_rng(1).normal(size=(16, 16)) / 4, jnp.float32)
+
+
+def spread(fn, strategy, batch_argnums=0, **options):
+    parallel = ag.Parallel(mesh_of(4), strategy, batch_argnums=batch_argnums)
+    return ag.compile(fn, parallel=parallel, **options)
+
+
+def test_budget_holds_on_each_device_with_shared_kernels():
+    model = workloads.gpt(layers=6, width=32, heads=2, length=64, batch=8, vocab=40)
+    args = model.params, OPTIMIZER.init(model.params), model.batch
+    free = on_mesh(model.loss, mesh_of(4), "fsdp").explain(*args)
+    budget = int(0.7 * free.peak_bytes)
+    step = on_mesh(model.loss, mesh_of(4), "fsdp", memory_budget=budget)
+    assert step.explain(*args).peak_bytes <= budget
+    assert free.executables > 1
+    assert_close(train(step, model, 2), train_with_jax(model, 2))
+
+
+@pytest.mark.parametrize("strategy", ["data", "fsdp", "tensor"])
+def test_parameters_branches_loops_and_one_print(strategy, capsys):
+    def make(printer):
+        w, steps = ag.Parameter(W), ag.Parameter(0)
+        optimizer = ag.Optimizer(optax.sgd(0.1, momentum=0.9), [w])
+
+        def loss(x):
+            y = jnp.tanh(x @ w.value)
+            while jnp.abs(y).mean() > 0.2:
+                y = 0.5 * y @ w.value
+            return y.sum() if steps.value % 2 else (y**2).sum()
+
+        def step(x):
+            value, grads = ag.value_and_grad(loss, None, weights=[w])(x)
+            optimizer.update(grads)
+            steps.assign_add(1)
+            printer("step", steps.value)
+            return value
+
+        return step, w
+
+    (step, w), (plain, expected) = make(ag.print), make(lambda *_: None)
+    step, plain = spread(step, strategy), ag.compile(plain)
+    peek = ag.compile(lambda: w.value.sum())
+    peek()
+    assert_close([step(X) for _ in range(3)], [plain(X) for _ in range(3)])
+    jax.effects_barrier()
+    assert capsys.readouterr().out == "step 1\nstep 2\nstep 3\n"
+    assert_close([w.value, peek()], [expected.value, expected.value.sum()])
+    assert w.value.sharding.is_fully_replicated == (strategy == "data")
+
+
+def test_nnx_batch_statistics_are_global_and_dropout_matches():
+    def run(compile, grad):
+        rngs = nnx.Rngs(0)
+        layers = nnx.Linear(16, 8, rngs=rngs), nnx.BatchNorm(8, rngs=rngs)
+        model = nnx.Sequential(*layers, nnx.Dropout(0.5, rngs=rngs))
+        optimizer = nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param)
+
+        @compile
+        def step(model, optimizer, x):
+            optimizer.update(model, grad(lambda model: jnp.sin(model(x)).sum())(model))
+
+        for _ in range(2):
+            step(model, optimizer, X)
+        return nnx.state(model, (nnx.Param, nnx.BatchStat))
+
+    assert_close(run(lambda step: spread(step, "fsdp", 2), ag.grad), run(nnx.jit, nnx.grad))
+
+
+def test_captured_arrays_static_arguments_and_padding():
+    def mean(x, power, mask):
+        return jnp.where(mask[:, None], (x @ W) ** power, 0).sum() / mask.sum()
+
+    f = spread(mean, "fsdp", static_argnums=1, pad=ag.Pad({"x": 0}, sizes=[8]))
+    assert_close(f(X[:5], 2), ((X[:5] @ W) ** 2).sum() / 5)
+
+
+def test_sink_runs_on_the_steps_mesh():
+    def step(w, x):
+        value, grad = ag.value_and_grad(lambda w: jnp.tanh(x @ w).sum())(w)
+        return w - 0.01 * grad, value
+
+    xs = np.stack([X, 2 * X, 3 * X])
+    found = ag.sink(spread(step, "fsdp", 1), W, xs)
+    assert_close(found, lax.scan(step, W, xs))
+    assert len(found[0].devices()) == 4
+
+
+def test_explicit_mesh_gives_results_on_itself_where_the_caller_uses_it():
+    model, mesh = workloads.mlp(), mesh_of(4, explicit=True)
+    step, reference = on_mesh(model.loss, mesh, "fsdp"), train_with_jax(model, 2)
+    params, _ = train(step, model, 2)
+    assert_close(model.loss(params, model.batch), model.loss(reference[0], model.batch))
+    with jax.set_mesh(mesh):
+        found = train(step, model, 2)
+        assert_close(found[1][1] + 1, np.asarray(reference[1][1]) + 1)
+    assert found[0][0]["w"].sharding.mesh == mesh
+    assert_close(found, reference)
+
+
+def test_shardings_given_as_options_and_within_the_step():
+    def f(w, x):
+        return lax.with_sharding_constraint(x @ w, P(None, "a")), 2 * w
+
+    step = spread(f, "data", 1, in_shardings=(P("a"), None), out_shardings=(P(), None))
+    y, doubled = step(W, X)
+    assert_close((y, doubled), (X @ W, 2 * W))
+    assert y.sharding.is_fully_replicated
+    assert doubled.sharding.spec == P("a")
+
+
+@pytest.mark.parametrize("explicit", [False, True])
+def test_without_parallel_shard_map_and_its_collectives_are_differentiated(explicit):
+    mesh = mesh_of(4, explicit=explicit)
+
+    def local(w, x):
+        y = jnp.tanh(x @ lax.all_gather(w, "a", tiled=True))
+        y = y * lax.ppermute(y, "a", [(i, (i + 1) % 4) for i in range(4)])
+        return lax.psum((y**2).sum(), "a")
+
+    outer = jax.shard_map(local, mesh=mesh, in_specs=P("a"), out_specs=P())
+
+    def inner(grad):
+        return jax.shard_map(grad(local), mesh=mesh, in_specs=P("a"), out_specs=P("a"))
+
+    w, x = jax.device_put((W, X), NamedSharding(mesh, P("a")))
+    with jax.set_mesh(mesh):
+        expected = jax.jit(jax.grad(outer))(w, x)
+        for found in (ag.compile(ag.grad(outer))(w, x), ag.compile(inner(ag.grad))(w, x)):
+            assert_close(found, expected)
+            assert found.sharding.is_equivalent_to(w.sharding, 2)
+
+
+@pytest.mark.parametrize("explicit", [False, True])
+def test_without_parallel_sharded_arguments_train(explicit):
+    model, mesh = workloads.mlp(), mesh_of(4, explicit=explicit)
+    reference = train_with_jax(model, 2)
+    model = model._replace(
+        params=jax.device_put(model.params, NamedSharding(mesh, P())),
+        batch=jax.device_put(model.batch, NamedSharding(mesh, P("a"))),
+    )
+
+    def loss(params, batch):
+        return model.loss(params, batch)
+
+    with jax.set_mesh(mesh):
+        assert_close(train(ag.compile(training_step(loss)), model, 2), reference)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "message"),
+    [
+        ("zero3", "no strategy 'zero3'.*fsdp"),
+        ({"model": "data"}, "no axis 'model'. Its axes are 'a', 'b'"),
+        ({"a": "data"}, "axis 'b' has no strategy"),
+    ],
+)
+def test_unknown_strategy_or_axis_is_refused(strategy, message):
+    with pytest.raises(ag.CompileError, match=f"test_features.py:.*{message}"):
+        ag.Parallel(mesh_of(2, 2), strategy, batch_argnums=0)
+
+
+@pytest.mark.parametrize("strategy", ["data", "auto"])
+def test_batch_that_does_not_divide_is_refused_and_the_step_still_works(strategy):
+    f = spread(lambda batch: (batch["x"] @ W).sum(), strategy)
+    with pytest.raises(ag.CompileError, match=r"`batch\['x'\]` has 6 examples.* 4 devices"):
+        f({"x": X[:6]})
+    assert_close(f({"x": X}), (X @ W).sum())
+
+
+def test_mesh_with_no_room_for_the_weights_is_refused_with_a_budget_that_works():
+    model = workloads.mlp()
+    with pytest.raises(ag.MemoryBudgetError, match='no room for the weights.*"fsdp"') as refusal:
+        train(on_mesh(model.loss, mesh_of(4), "data", memory_budget="100KiB"), model)
+    step = on_mesh(model.loss, mesh_of(4), "data", memory_budget=refusal.value.minimum_bytes)
+    assert_close(train(step, model, 1), train_with_jax(model, 1))

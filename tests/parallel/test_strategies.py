@@ -1,0 +1,175 @@
+"""Each strategy against one device under jax.jit, and what it stores and sends."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import anfgrad as ag
+from benchmarks import workloads
+from tests.api.support import xla_compilations
+from tests.parallel.support import (
+    OPTIMIZER,
+    assert_close,
+    bytes_on_one_device,
+    mesh_of,
+    on_mesh,
+    train,
+    train_with_jax,
+)
+
+MODELS = {
+    "gpt": lambda: workloads.gpt(layers=3, width=32, heads=4, length=6, batch=8, vocab=40),
+    "resnet": lambda: workloads.resnet(blocks=1, widths=(8,), batch=8),
+    "lstm": lambda: workloads.lstm(length=5, width=16, batch=8, features=8),
+    "mlp": workloads.mlp,
+}
+
+
+@functools.cache
+def model_and_reference(name):
+    model = MODELS[name]()
+    return model, train_with_jax(model)
+
+
+def explained(step, model, optimizer=OPTIMIZER):
+    return step.explain(model.params, optimizer.init(model.params), model.batch)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "strategy"),
+    [
+        ("gpt", (4,), "data"),
+        ("gpt", (8,), "fsdp"),
+        ("gpt", (2, 4), {"a": "fsdp", "b": "tensor"}),
+        ("resnet", (4,), "data"),
+        ("lstm", (4,), "fsdp"),
+        ("mlp", (4,), "tensor"),
+        ("mlp", (8,), "auto"),
+        ("mlp", (2, 4), {"a": "data", "b": "fsdp"}),
+        ("mlp", (2, 2), {"a": "tensor", "b": "data"}),
+    ],
+)
+def test_ten_steps_match_one_device(name, shape, strategy):
+    model, reference = model_and_reference(name)
+    parallel = {"batch_axis": int(name == "lstm"), "bucket_bytes": 2**14}
+    step = on_mesh(model.loss, mesh_of(*shape), strategy, parallel=parallel)
+    assert_close(train(step, model), reference)
+
+
+def test_fsdp_holds_an_eighth_and_its_next_call_neither_moves_nor_compiles():
+    model, adam = workloads.mlp(), optax.adam(1e-3)
+    step = on_mesh(model.loss, mesh_of(8), "fsdp", adam, donate_argnums=(0, 1))
+    first = model.params, adam.init(model.params)
+    whole = bytes_on_one_device(first)
+    shardings = step.explain(*first, model.batch).in_shardings
+    batch = jax.device_put(model.batch, shardings[2])
+    *state, _ = step(*first, batch)
+    assert bytes_on_one_device(state) <= whole / 6
+    assert jax.tree.map(lambda x: x.sharding, state) == list(shardings[:2])
+    with xla_compilations() as compiled, jax.transfer_guard("disallow_explicit"):
+        step(*state, batch)
+    assert not compiled
+    assert state[0][0]["w"].is_deleted()
+
+
+def test_weight_that_does_not_divide_stays_replicated():
+    model = workloads.mlp(sizes=(7, 16, 9, 3))
+    report = explained(on_mesh(model.loss, mesh_of(4), "fsdp"), model)
+    specs = [layer["w"].spec for layer in report.in_shardings[0]]
+    assert specs == [P(None, "a"), P("a"), P()]
+
+
+def test_tensor_splits_heads_and_hidden_units_and_not_the_residual_stream():
+    model = MODELS["gpt"]()
+    block = explained(on_mesh(model.loss, mesh_of(4), "tensor"), model).in_shardings[0]["blocks"][1]
+    specs = {name: block[name]["w"].spec for name in ("qkv", "out", "up", "down")}
+    assert specs == {"qkv": P(None, "a"), "out": P("a"), "up": P(None, "a"), "down": P("a")}
+
+
+def test_auto_replicates_what_fits_and_shards_what_does_not():
+    model, adam = workloads.mlp(sizes=(256, 256, 256, 8), batch=2048), optax.adam(1e-3)
+
+    def report(budget):
+        step = on_mesh(model.loss, mesh_of(8), "auto", adam, memory_budget=budget)
+        return explained(step, model, adam)
+
+    assert report(None).distribution.strategy == {"a": "data"}
+    tight = report("3MiB")
+    assert tight.distribution.strategy == {"a": "fsdp"}
+    assert tight.peak_bytes <= 3 * 2**20
+    assert re.search(r"fsdp over 'a'.*each device holds.*communicates", str(tight), re.DOTALL)
+
+
+def test_users_sharding_is_kept_and_the_optimizer_state_follows_it():
+    (model, reference), mesh = model_and_reference("mlp"), mesh_of(4)
+    step = on_mesh(model.loss, mesh, "data")
+    assert explained(step, model).in_shardings[0][1]["w"].is_fully_replicated
+    theirs = NamedSharding(mesh, P(None, "a"))
+    params = jax.tree.map(lambda x: x, model.params)
+    params[1]["w"] = jax.device_put(params[1]["w"], theirs)
+    new, state, _ = step(params, OPTIMIZER.init(model.params), model.batch)
+    assert new[1]["w"].sharding == state[1][0].trace[1]["w"].sharding == theirs
+    assert_close(train(step, model._replace(params=params)), reference)
+
+
+def test_data_parallelism_sends_each_gradient_once():
+    model = workloads.mlp()
+    report = explained(on_mesh(model.loss, mesh_of(8), "data"), model)
+    weights = bytes_on_one_device(model.params)
+    assert report.distribution.communicated_bytes == pytest.approx(2 * weights, rel=0.01)
+
+
+def test_accumulated_gradients_are_sent_once_and_not_for_each_microbatch():
+    def step(w, xs):
+        def add(total, x):
+            return total + ag.grad(lambda w: jnp.tanh(x @ w).sum())(w), None
+
+        return w - 0.01 * jax.lax.scan(add, jnp.zeros_like(w), xs)[0]
+
+    w, xs = jnp.eye(32), jax.random.normal(jax.random.key(0), (5, 8, 32))
+    spread = ag.compile(
+        step, parallel=ag.Parallel(mesh_of(4), "data", batch_argnums=1, batch_axis=1)
+    )
+    assert_close(spread(w, xs), w - 0.01 * jax.grad(lambda w: jnp.tanh(xs @ w).sum())(w))
+    assert spread.explain(w, xs).distribution.communicated_bytes == 2 * w.nbytes
+
+
+def reductions(lowered):
+    """The elements of each explicit all-reduce, and "dot" for each matmul, in program order."""
+    (text,) = [call.args[0].as_text() for call in lowered]
+    found = re.findall(
+        r"stablehlo\.(?:(dot)_general|all_reduce.*?\}\) : \(tensor<(\d+)x)", text, re.S
+    )
+    return [dot or int(size) for dot, size in found]
+
+
+def test_buckets_follow_the_backward_pass_and_start_before_it_ends():
+    sizes = (8, 16, 32, 64, 4)
+    model = workloads.mlp(sizes)
+    step = on_mesh(model.loss, mesh_of(4), "data", parallel={"bucket_bytes": 4 * 2500})
+    with xla_compilations() as lowered:
+        explained(step, model)
+    order = reductions(lowered)
+    layers = [a * b + b for a, b in zip(sizes, sizes[1:])]
+    buckets = [entry for entry in order if entry != "dot"]
+    assert sum(buckets) == sum(layers) + 1  # And the loss.
+    assert len(buckets) == 2
+    assert layers[3] + layers[2] <= buckets[0] <= 2500
+    assert "dot" in order[order.index(buckets[0]) :]
+
+
+def test_seven_billion_parameters_are_planned_from_shapes():
+    from benchmarks.parallel import large_gpt
+
+    loss, params, batch = large_gpt(layers=2)
+    adam = optax.adam(1e-3)
+    step = on_mesh(loss, mesh_of(8), "auto", adam, memory_budget="3 GB", donate_argnums=(0, 1))
+    report = step.explain(params, jax.eval_shape(adam.init, params), batch)
+    assert report.peak_bytes <= 3e9
+    assert not report.in_shardings[0]["tokens"].is_fully_replicated

@@ -91,9 +91,9 @@ def _chunk_around(
     choices = []
     for axis, length in enumerate(seed.type.shape):
         if length > 1 and length not in unsliced and (region := finder.around(seed, axis)):
-            size = _slice_size(length, slices)
+            size = _slice_size(region.length, slices)
             loops = _loops(finder, region)
-            saved = total_bytes(region.inner & stored) * (1 - size / length)
+            saved = total_bytes(region.inner & stored) * (1 - size / region.length)
             whole = sum(
                 total_bytes(v for v in outputs if nbytes(v.type) > limit) for _, outputs in loops
             )

@@ -8,6 +8,7 @@ from anfgrad.ir import ops
 from anfgrad.ir.families import ELEMENTWISE, REDUCTIONS
 from anfgrad.ir.graph import Node
 from anfgrad.ir.types import is_array, is_distributed
+from anfgrad.passes.chunk.random_bits import is_counted
 
 Shape = tuple[int, ...]
 Params = Mapping[str, Any]
@@ -27,8 +28,16 @@ def splits(node: Node) -> list[Split]:
     ):
         return []
     rule = _elementwise if op.name in ELEMENTWISE else _RULES.get(op.name)
+    if op.name == "random_bits" and not is_counted(node):
+        return []
     shapes = [atom.type.shape for atom in node.inputs]
     return list(rule(op.params, node.outputs[0].type.shape, *shapes)) if rule else []
+
+
+def lengths(node: Node, split: Split) -> list[int]:
+    """Those of the axes that `split` slices. Only a reshape's can differ."""
+    pairs = [*zip(node.inputs, split.inputs, strict=True), (node.outputs[0], split.output)]
+    return [atom.type.shape[axis] for atom, axis in pairs if axis is not None]
 
 
 def sliced_op(op: ops.Prim, split: Split, length: int) -> ops.Prim:
@@ -76,10 +85,12 @@ def _transpose(params: Params, out: Shape, x: Shape) -> Iterator[Split]:
 
 
 def _reshape(params: Params, out: Shape, x: Shape) -> Iterator[Split]:
-    old = {(math.prod(x[:axis]), n): axis for axis, n in enumerate(x)}
-    for axis, n in enumerate(out):
-        if params.get("dimensions") is None and (math.prod(out[:axis]), n) in old:
-            yield Split((old[math.prod(out[:axis]), n],), axis)
+    """Axes that start at the same stride can be cut into the same number of equal parts."""
+    old = {math.prod(x[:axis]): axis for axis, n in enumerate(x) if n > 1}
+    for axis, n in enumerate(out if params.get("dimensions") is None else ()):
+        source = old.get(math.prod(out[:axis]))
+        if source is not None and math.gcd(n, x[source]) > 1:
+            yield Split((source,), axis)
 
 
 def _squeeze(params: Params, out: Shape, x: Shape) -> Iterator[Split]:
@@ -132,6 +143,14 @@ def _scatter_add(params: Params, out: Shape, *shapes: Shape) -> Iterator[Split]:
         yield Split((axis, index_axis, update_axes[index_axis]), axis)
 
 
+def _random_bits(_: Params, out: Shape, keys: Shape) -> Iterator[Split]:
+    return (Split((axis if axis < len(keys) else None,), axis) for axis in range(len(out)))
+
+
+def _bitcast(params: Params, out: Shape, x: Shape) -> Iterator[Split]:
+    return _elementwise(params, out, x) if out == x else iter(())
+
+
 def _resized(_: Params, out: Shape, x: Shape) -> list[int]:
     return [axis for axis, n in enumerate(out) if n != x[axis]]
 
@@ -151,6 +170,8 @@ _RULES: dict[str, Callable[..., Iterator[Split]]] = {
     ),
     "reduce_sum": _sum,
     "iota": _elementwise,
+    "random_bits": _random_bits,
+    "bitcast_convert_type": _bitcast,
     "broadcast_in_dim": _broadcast,
     "transpose": _transpose,
     "reshape": _reshape,

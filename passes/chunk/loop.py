@@ -14,6 +14,7 @@ from anfgrad.ir.graph import Atom, Graph, Node, Var, free_vars, types_of
 from anfgrad.ir.importer import trace
 from anfgrad.ir.types import Type
 from anfgrad.passes.chunk.axes import Split, sliced_op
+from anfgrad.passes.chunk.random_bits import bits_in_slice
 
 BODY_NAME = "chunk"
 
@@ -21,7 +22,7 @@ BODY_NAME = "chunk"
 def sliced(
     steps: Sequence[tuple[Node, Split]], outputs: Sequence[Var], length: int, size: int
 ) -> Node:
-    """A call that gives `outputs`, working through an axis of `length` in slices of `size`."""
+    """A call that gives `outputs`, each sliced axis as `length` parts, `size` at a time."""
     nodes = tuple(node for node, _ in steps)
     graph = Graph(free_vars(nodes), nodes, tuple(outputs))
     axis_of: dict[Atom, int | None] = {
@@ -30,14 +31,18 @@ def sliced(
 
     def run(*args: Any) -> list[Any]:
         def advance(totals: list[Any], start: Any, size: int) -> list[Any]:
-            parts = _Slice(steps, axis_of, start, size).run(graph, args)
+            parts = _Slice(steps, axis_of, length, start, size).run(graph, args)
             return [
-                total + part if axis is None else _put(total, part, start, axis)
+                total + part if axis is None else _put(total, part, start, length, axis)
                 for total, part, axis in zip(totals, parts, map(axis_of.get, outputs), strict=True)
             ]
 
+        # Zeros that wait for nothing would be allocated, for every loop, when the step starts.
+        held = [*args, jnp.zeros((), bool)]
+        *fenced, zero = carry(ops.Fence(), held, types_of_values(held))
+        args = tuple(fenced)
         totals = [
-            jnp.zeros(v.type.shape, _wide(v.type) if axis_of[v] is None else v.type.dtype)
+            jnp.full(v.type.shape, zero, _wide(v.type) if axis_of[v] is None else v.type.dtype)
             for v in outputs
         ]
         whole = length // size * size
@@ -65,7 +70,8 @@ def _wide(type: Type) -> Any:
     )
 
 
-def _put(whole: Any, part: Any, start: Any, axis: int) -> Any:
+def _put(whole: Any, part: Any, start: Any, length: int, axis: int) -> Any:
+    start *= whole.shape[axis] // length
     return lax.dynamic_update_slice_in_dim(whole, part, start, axis, allow_negative_indices=False)
 
 
@@ -74,31 +80,41 @@ class _Slice(Evaluator):
         self,
         steps: Sequence[tuple[Node, Split]],
         made: dict[Atom, int | None],
+        length: int,
         start: Any,
         size: int,
     ) -> None:
         self.split_of = {id(node): split for node, split in steps}
-        self.made, self.start, self.size = made, start, size
+        self.made, self.length, self.start, self.size = made, length, start, size
+
+    def span(self, atom: Atom, axis: int) -> tuple[Any, int]:
+        """Where this slice starts along an axis, and how long it is."""
+        scale = atom.type.shape[axis] // self.length
+        return self.start * scale if scale > 1 else self.start, self.size * scale
 
     def apply(self, node: Node, args: list[Any]) -> list[Any]:
         assert isinstance(node.op, ops.Prim)
         split = self.split_of[id(node)]
-        op = sliced_op(node.op, split, self.size)
         args = [
             x
             if axis is None or atom in self.made
             else lax.dynamic_slice_in_dim(
-                x, self.start, self.size, axis, allow_negative_indices=False
+                x, *self.span(atom, axis), axis, allow_negative_indices=False
             )
             for x, atom, axis in zip(args, node.inputs, split.inputs, strict=True)
         ]
-        result = node.outputs[0].type
-        if split.output is None and _wide(result) != result.dtype:
-            if op.name == "reduce_sum":
+        op, result = node.op, node.outputs[0].type
+        if split.output is None:
+            if _wide(result) != result.dtype and op.name == "reduce_sum":
                 args = [args[0].astype(np.float32)]
-            else:
+            elif _wide(result) != result.dtype:
                 op = op.with_params(preferred_element_type=np.dtype(np.float32))
+            return bind(op, args)
+        start, size = self.span(node.outputs[0], split.output)
+        if op.name == "random_bits" and split.inputs[0] is None:
+            return [bits_in_slice(node, args[0], split.output, start, size)]
+        op = sliced_op(op, split, size)
         if op.name == "iota" and op.params["dimension"] == split.output:
             (offsets,) = bind(op.with_params(dtype=np.dtype(np.int32)), [])
-            return [(offsets + self.start).astype(result.dtype)]
+            return [(offsets + start).astype(result.dtype)]
         return bind(op, args)

@@ -1,17 +1,18 @@
 """Finds, from the dataflow, the nodes that can run in slices so that a large value never exists."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 
 from anfgrad.ir.cost import matmul_flops
 from anfgrad.ir.graph import Atom, Graph, Var
 from anfgrad.ir.types import nbytes
-from anfgrad.passes.chunk.axes import Split, splits
+from anfgrad.passes.chunk.axes import Split, lengths, splits
 
 
 @dataclass(frozen=True)
 class Region:
-    length: int  # Of the axis that is sliced.
+    length: int  # Every axis that is sliced has a multiple of this length.
     split_of: dict[int, Split]  # By node position.
     inner: set[Atom]  # The large values that exist only as slices.
     # A loop must end before anything reads its sums or the whole of its results. So a region may
@@ -33,8 +34,12 @@ class RegionFinder:
         split_of, inner = self._spread(seed, axis)
         if seed not in inner:
             return None
-        self._bridge(split_of)
-        return Region(seed.type.shape[axis], split_of, inner, self._loops(split_of))
+        nodes = self.graph.nodes
+        length = math.gcd(*(n for i, split in split_of.items() for n in lengths(nodes[i], split)))
+        if length == 1:
+            return None
+        self._bridge(split_of, length)
+        return Region(length, split_of, inner, self._loops(split_of))
 
     def _spread(self, seed: Var, axis: int) -> tuple[dict[int, Split], set[Atom]]:
         """From one large value to its producer and readers, and on to their large values."""
@@ -68,7 +73,7 @@ class RegionFinder:
                     inner.add(value)
         return split_of, inner
 
-    def _bridge(self, split_of: dict[int, Split]) -> None:
+    def _bridge(self, split_of: dict[int, Split], length: int) -> None:
         """Add the cheap, small nodes that lead from the region back into it, as a row's maximum does."""
         nodes = self.graph.nodes
         span = range(min(split_of), max(split_of) + 1)
@@ -79,7 +84,7 @@ class RegionFinder:
             known = [(j, axis_of[x]) for j, x in enumerate(node.inputs) if x in axis_of]
             if split is None and known and not matmul_flops(node):
                 fitting = (s for s in splits(node) if all(s.inputs[j] == at for j, at in known))
-                split = next(fitting, None)
+                split = next((s for s in fitting if not math.gcd(*lengths(node, s)) % length), None)
                 if split is not None and split.output is not None:
                     bridges[i] = split
             if split is not None and split.output is not None:

@@ -27,6 +27,9 @@ class Depth(NamedTuple):
 
     levels: int = 1  # A scan keeps about `levels * length ** (1 / levels)` carries.
     bodies: ops.Mark | None = None  # The mark for each segment of a branch or a loop's body.
+    whole: bool = (
+        False  # Whether a trip keeps only its carry, and not what passes between segments.
+    )
 
 
 def depths(graph: Graph, price: float) -> list[Depth]:
@@ -36,8 +39,9 @@ def depths(graph: Graph, price: float) -> list[Depth]:
     lengths = [n.op.length for g in graph.walk() for n in g.nodes if isinstance(n.op, ops.Scan)]
     longest = max([*lengths, 256 if ops.While in graph.features else 1, 1])
     levels = range(1, max(1, min(_MOST_LEVELS, int(math.log2(longest) / 1.5))) + 1)
-    marks: list[ops.Mark | None] = [None, ops.Cell(price), ops.Recompute()]
-    return [Depth(n, mark) for n in levels for mark in (marks if n <= 2 else marks[2:])]
+    ways: list[tuple[ops.Mark | None, bool]] = [(None, False), (ops.Cell(price), False)]
+    ways += [(ops.Recompute(), False), (None, True), (ops.Recompute(), True)]
+    return [Depth(n, *way) for n in levels for way in (ways if n <= 2 else ways[3:])]
 
 
 def deepen(graph: Graph, depth: Depth) -> Graph:
@@ -47,10 +51,10 @@ def deepen(graph: Graph, depth: Depth) -> Graph:
         for node in graph.nodes:
             op = node.op
             if isinstance(op, ops.Scan | ops.Cond):
-                op = op.with_graphs([_marked(rebuild(inner), depth.bodies) for inner in op.graphs])
+                op = op.with_graphs([_marked(rebuild(inner), depth) for inner in op.graphs])
             elif isinstance(op, ops.While):
                 count = max(FEWEST_CHECKPOINTS, CHECKPOINTS >> (depth.levels - 1))
-                body = _marked(rebuild(op.body), depth.bodies)
+                body = _marked(rebuild(op.body), depth)
                 op = dataclasses.replace(
                     op, body=body, checkpoints=count if depth.levels > 1 else None
                 )
@@ -69,11 +73,17 @@ def deepen(graph: Graph, depth: Depth) -> Graph:
     return graph if depth == Depth() else rebuild(graph)
 
 
-def _marked(graph: Graph, mark: ops.Mark | None) -> Graph:
-    if mark is None:
-        return graph
+def _marked(graph: Graph, depth: Depth) -> Graph:
+    if depth.bodies is not None:
+        graph = _in_segments(graph, boundaries(graph, around_largest=depth.whole), depth.bodies)
+    if depth.whole and graph.nodes:
+        graph = _in_segments(graph, [0, len(graph.nodes)], ops.Recompute())
+    return graph
+
+
+def _in_segments(graph: Graph, cuts: Sequence[int], mark: ops.Mark) -> Graph:
     liveness, nodes = Liveness(graph), []
-    for start, stop in itertools.pairwise(boundaries(graph)):
+    for start, stop in itertools.pairwise(cuts):
         run = graph.nodes[start:stop]
         nodes.append(with_mark(run, liveness.exported(start, stop), mark))
     return dataclasses.replace(graph, nodes=tuple(nodes))

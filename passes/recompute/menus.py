@@ -67,16 +67,18 @@ class Menus:
         marks: list[ops.Mark] = [op.mark]
         if isinstance(op.mark, ops.Cell):
             marks += [*(ops.Cell(step * price) for step in _PRICE_STEPS), ops.Recompute()]
+        tried = depths(op.graph, 4 * self._costs.machine.keep_price)
+        distinct = {deepen(op.graph, depth): depth for depth in tried}
         return [
             cut
-            for depth in depths(op.graph, 4 * self._costs.machine.keep_price)
-            for cut in self._cuts_at(op.graph, active, seeds, depth, marks)
+            for graph, depth in distinct.items()
+            for cut in self._cuts_at(graph, active, seeds, depth, marks)
         ]
 
     def _cuts_at(
         self, graph: Graph, active: Flags, seeds: Flows, depth: Depth, marks: list[ops.Mark]
     ) -> Iterator[tuple[Choice, Joint, tuple[Node, ...]]]:
-        graph, seen = deepen(graph, depth), set()
+        seen = set()
         for mark in marks:
             # The joint graph depends on the mark only where something cannot be rebuilt.
             is_plain = not graph.effects and graph.features.isdisjoint((ops.Keep, "pure_callback"))

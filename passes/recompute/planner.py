@@ -4,6 +4,7 @@ The marks then decide how `ad` cuts each segment's K graph.
 """
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -108,58 +109,79 @@ def _merge(plan: Plan, other: Plan, copies: int = 1) -> None:
 
 
 class _Problem:
-    def __init__(self, op: ops.J, planner: Planner) -> None:
-        self.planner = planner
-        self.graph = graph = open_lone_calls(op.graph)
-        self.liveness = Liveness(graph)
-        self.cuts = boundaries(graph)
-        self.active = planner.differentiator.activity.values(graph, j_inputs(op))
-        self.useful: set[Atom] = {graph.outputs[i] for i in op.seeded}
-        for node in reversed(graph.nodes):
-            if not self.useful.isdisjoint(node.outputs):
-                self.useful.update(node.inputs)
-        self.calls = [self._call(i, i + 1, ops.Cell()) for i in range(len(self.cuts) - 1)]
-        self.largest = largest_value(graph.nodes)
-        self._chains: dict[float, Chain] = {}
+    """One `J`, with each way to cut it into segments."""
 
-    def _call(self, start: int, stop: int, mark: ops.Mark) -> Node:
-        span = self.cuts[start], self.cuts[stop]
-        return with_mark(self.graph.nodes[slice(*span)], self.liveness.exported(*span), mark)
+    def __init__(self, op: ops.J, planner: Planner) -> None:
+        self.default = planner.costs.machine.chunk_bytes
+        graph = open_lone_calls(op.graph)
+        active = planner.differentiator.activity.values(graph, j_inputs(op))
+        useful: set[Atom] = {graph.outputs[i] for i in op.seeded}
+        for node in reversed(graph.nodes):
+            if not useful.isdisjoint(node.outputs):
+                useful.update(node.inputs)
+        cuts = dict.fromkeys(tuple(boundaries(graph, around_largest=x)) for x in (False, True))
+        self.layouts = [_Segments(graph, each, active, useful, planner) for each in cuts]
+        self.largest = largest_value(graph.nodes)
 
     def solve(self, allowance: float, plan: Plan) -> Graph:
-        default = self.planner.costs.machine.chunk_bytes
-        fastest = self._chain(default).fastest
+        default = self.default
+        # The last layout leaves the largest values inside segments, where they can be chunked.
+        first = self.layouts[-1 if self.largest > default else 0]
+        fastest = first.chain(default).fastest
         if peak_of(fastest) <= allowance:
             _merge(plan, Plan(peak_of(fastest), default, True, False, 1))
-            return self._rebuilt(fastest)
+            return first.rebuilt(fastest)
         most_flops = MOST_FLOPS * sum(option.flops for option in fastest)
-        least = self._chain(default).least_peak()
-        sizes = [default, *self._chunk_sizes(allowance or least / 4, default)]
+        least = min(layout.chain(default).least_peak() for layout in self.layouts)
+        ways = self._ways(allowance or least / 4)
         limit, is_smallest = allowance, False
         while True:
             found = [
-                (seconds_of(options), -size, options)
-                for size in sizes
-                if (options := self._chain(size).fastest_within(limit)) is not None
+                (seconds_of(options), -size, layout, options)
+                for layout, size in ways
+                if (options := layout.chain(size).fastest_within(limit)) is not None
                 and sum(option.flops for option in options) <= most_flops
             ]
             if found:
                 break
             if not is_smallest:
-                sizes = [default, *self._chunk_sizes(least / 4, default)]
-                limit, is_smallest = min(self._chain(size).least_peak() for size in sizes), True
+                ways, is_smallest = self._ways(least / 4), True
+                limit = min(layout.chain(size).least_peak() for layout, size in ways)
             limit = limit * 1.03 + 1
-        _, size, options = min(found, key=lambda entry: entry[:2])
+        _, size, layout, options = min(found, key=lambda entry: entry[:2])
         _merge(plan, Plan(peak_of(options), -size, False, is_smallest, 1))
-        return self._rebuilt(options)
+        return layout.rebuilt(options)
 
-    def _chunk_sizes(self, allowance: float, default: float) -> list[float]:
+    def _ways(self, allowance: float) -> list[tuple["_Segments", float]]:
+        """Each layout, with each size of slice that is worth trying."""
         sizes = {
             2 ** math.floor(math.log2(max(allowance * s, _SMALLEST_CHUNK))) for s in _CHUNK_SHARES
         }
-        return sorted(size for size in sizes if size < min(self.largest, default))
+        smaller = sorted(size for size in sizes if size < min(self.largest, self.default))
+        return list(itertools.product(self.layouts, [self.default, *smaller]))
 
-    def _chain(self, chunk_bytes: float) -> Chain:
+
+class _Segments:
+    """A forward graph that is cut at `cuts`."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        cuts: Sequence[int],
+        active: set[Atom],
+        useful: set[Atom],
+        planner: Planner,
+    ) -> None:
+        self.graph, self.cuts, self.planner = graph, cuts, planner
+        self.active, self.useful = active, useful
+        self.liveness = Liveness(graph)
+        self.calls = [
+            with_mark(graph.nodes[start:stop], self.liveness.exported(start, stop), ops.Cell())
+            for start, stop in itertools.pairwise(cuts)
+        ]
+        self._chains: dict[float, Chain] = {}
+
+    def chain(self, chunk_bytes: float) -> Chain:
         if chunk_bytes not in self._chains:
             crossing = self.liveness.crossing()
             held: set[Atom] = {*self.graph.params}
@@ -185,7 +207,7 @@ class _Problem:
             menu.append(Option(i, i + 1, kept, peak, e.seconds, e.flops, e.choice))
         return Segment(menu, entering, *self.planner.costs.of_node(call))
 
-    def _rebuilt(self, options: Sequence[Option]) -> Graph:
+    def rebuilt(self, options: Sequence[Option]) -> Graph:
         return dataclasses.replace(self.graph, nodes=tuple(self._nodes(options)))
 
     def _nodes(self, options: Sequence[Option]) -> list[Node]:

@@ -14,8 +14,12 @@ _MOST_SEGMENTS = 64
 _LEAST_GAIN = 2
 
 
-def boundaries(graph: Graph) -> list[int]:
-    """Positions from 0 to the number of nodes, rising. Each neighbouring pair is a segment."""
+def boundaries(graph: Graph, *, around_largest: bool = False) -> list[int]:
+    """Positions from 0 to the number of nodes, rising. Each neighbouring pair is a segment.
+
+    A value that passes between segments cannot be chunked. With `around_largest`, none of the
+    largest values between two calls does.
+    """
     made = np.cumsum(
         [0, *(0 if is_free(n) else total_bytes(n.outputs) for n in graph.nodes)], dtype=float
     )
@@ -30,6 +34,10 @@ def boundaries(graph: Graph) -> list[int]:
         return sorted({*sorted(cuts)[:: len(cuts) // _MOST_SEGMENTS], len(graph.nodes)})
 
     pending = list(itertools.pairwise(sorted(cuts)))
+    for start, stop in pending if around_largest else ():
+        widths = crossing[start + 1 : stop]
+        largest = max((total_bytes(n.outputs) for n in graph.nodes[start:stop]), default=0)
+        widths[widths - min(crossing[start], crossing[stop]) >= largest / 4] = np.inf
     while pending:
         start, stop = pending.pop()
         inside = slice(start + 1, stop)

@@ -72,7 +72,7 @@ def _refuse_state(op: Op, transform: str) -> NoReturn:
 
 
 @carrier_p.def_impl
-def _run(*arrays: Any, op: Op, inputs: Types, outputs: Types) -> Sequence[Any]:
+def _run(*arrays: Any, op: Op, inputs: Types, outputs: Types, lease: Any) -> Sequence[Any]:
     match op:
         case ops.Load():
             return [op.parameter.value]
@@ -89,24 +89,26 @@ def _run(*arrays: Any, op: Op, inputs: Types, outputs: Types) -> Sequence[Any]:
     return _as_program(op, inputs, outputs, places, settings())([jnp.asarray(x) for x in arrays])
 
 
-def _inline(*arrays: Any, op: Op, inputs: Types, outputs: Types) -> list[Any]:
+def _inline(*arrays: Any, op: Op, inputs: Types, outputs: Types, lease: Any) -> list[Any]:
     if isinstance(op, ops.Load | ops.Assign):
         _refuse_state(op, "jax.jit or a JAX loop, outside ag.compile")
     return _as_function(op, inputs, outputs)(*arrays)
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
+def _jvp(
+    primals: Sequence[Any], tangents: Sequence[Any], lease: Any, **params: Any
+) -> tuple[Any, Any]:
     if isinstance(params["op"], ops.Assign):
         _refuse_state(params["op"], "a JAX derivative")
     moving = [type(t) is not ad.Zero and is_differentiable(jax.typeof(t)) for t in tangents]
     if isinstance(params["op"], ops.Print) or not any(moving):
-        results = carrier_p.bind(*primals, **params)
+        results = carrier_p.bind(*primals, lease=lease, **params)
         return results, [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
     function = _varying(_as_function(**params), primals, moving)
     return jax.jvp(function, selected(primals, moving), selected(tangents, moving))
 
 
-def _transpose(cotangents: Sequence[Any], *args: Any, **params: Any) -> list[Any]:
+def _transpose(cotangents: Sequence[Any], *args: Any, lease: Any, **params: Any) -> list[Any]:
     linear = [ad.is_undefined_primal(x) for x in args]
     function = _varying(_as_function(**params), args, linear)
     transposed = jax.linear_transpose(function, *(x.aval for x in selected(args, linear)))
@@ -123,7 +125,14 @@ def _varying(fn: Callable[..., Any], args: Sequence[Any], flags: list[bool]) -> 
 
 
 def _batch(
-    axis: Any, arrays: Sequence[Any], dims: Sequence[Any], *, op: Op, inputs: Types, outputs: Types
+    axis: Any,
+    arrays: Sequence[Any],
+    dims: Sequence[Any],
+    *,
+    op: Op,
+    inputs: Types,
+    outputs: Types,
+    lease: Any,
 ) -> tuple[Sequence[Any], Sequence[Any]]:
     values, axes = with_tokens(arrays, inputs), tuple(with_tokens(dims, inputs))
     count = len(outputs) - outputs.count(TOKEN)

@@ -18,6 +18,7 @@ from anfgrad.ir.carrier import with_tokens, without_tokens
 from anfgrad.ir.evaluator import Interpreter, bind, with_weak_type
 from anfgrad.ir.families import is_elementwise
 from anfgrad.ir.graph import Const, Graph, Node
+from anfgrad.ir.importer import without_custom_rules
 from anfgrad.ir.phases import Phase, phase_of
 from anfgrad.ir.source import here, where
 from anfgrad.ir.types import is_differentiable, show
@@ -28,7 +29,8 @@ _CLEAN = np.iinfo(np.int32).max
 
 def hunt_nans(graph: Graph, boundary: Boundary) -> Callable[[Sequence[Any]], Sequence[Any]]:
     # Layers are not shared here, since a shared graph has the source lines of only one of them.
-    expanded = differentiate(graph, Context(machine_of(boundary.device()), final=False))
+    context = Context(machine_of(boundary.device()), final=False)
+    expanded = without_custom_rules(differentiate(graph, context))
 
     def run(arrays: Sequence[Any]) -> list[Any]:
         hunt = _Hunt()
@@ -57,7 +59,8 @@ class _Origin(NamedTuple):
 
     def message(self, captured: Graph) -> str:
         source, part = self.node.source, "the forward pass"
-        if self.phase is Phase.BACKWARD:
+        # JAX names the backward pass of its own `jax.grad` so.
+        if self.phase is Phase.BACKWARD or (source and "transpose(" in str(source.name_stack)):
             names = {
                 node.op.name
                 for graph in captured.walk()
@@ -77,8 +80,6 @@ class _Hunt(Interpreter):
         outer, own = self._phase, phase_of(node.source)
         self._phase = outer if own is Phase.FORWARD else own
         try:
-            if isinstance(node.op, ops.Custom) and not node.op.effects:
-                return self.run(node.op.graph, args)
             if isinstance(node.op, ops.Fence):
                 return list(args)
             if isinstance(node.op, ops.Call | ops.Cond | ops.Scan | ops.While):

@@ -85,7 +85,8 @@ class Padder:
         for pad in self._pads:
             if self._slot(pad.mask, given) is not None:
                 _refuse(
-                    f"`{pad.mask}` is passed, but ag.Pad makes it.", "Leave it out of the call."
+                    f"`{pad.mask}` is passed, but ag.Pad makes it.",
+                    "Leave it out of the call, and put it last among the function's arguments.",
                 )
             slots = {name: self._slot(name, given) for name in pad.axes}
             trees = {

@@ -3,6 +3,7 @@
 The importer unpacks it again. What it means to JAX itself is defined in `anfgrad/interop.py`.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,8 +18,13 @@ carrier_p.multiple_results = True
 
 
 @carrier_p.def_effectful_abstract_eval
-def _result_types(*_: Type, op: Op, inputs: Any, outputs: Sequence[Type]) -> tuple[Any, Any]:
+def _result_types(*_: Type, op: Op, outputs: Sequence[Type], **__: Any) -> tuple[Any, Any]:
     return [type for type in outputs if type is not TOKEN], op.effects
+
+
+@functools.cache
+def _empty_jaxpr() -> Any:
+    return jax.make_jaxpr(lambda: None)().jaxpr
 
 
 def without_tokens(values: Sequence[Any]) -> list[Any]:
@@ -38,5 +44,10 @@ def types_of_values(values: Sequence[Any]) -> tuple[Type, ...]:
 def carry(op: Op, values: Sequence[Any], outputs: Sequence[Type]) -> list[Any]:
     """Apply `op` in the current JAX trace."""
     inputs, outputs = types_of_values(values), tuple(outputs)
-    results = carrier_p.bind(*without_tokens(values), op=op, inputs=inputs, outputs=outputs)
+    # JAX caches result types by a primitive's params, and would keep `op`'s Parameters and arrays
+    # alive. It drops an entry when a jaxpr among the params dies, as this one does with the trace.
+    lease = _empty_jaxpr().replace()
+    results = carrier_p.bind(
+        *without_tokens(values), op=op, inputs=inputs, outputs=outputs, lease=lease
+    )
     return with_tokens(results, outputs)

@@ -1,5 +1,6 @@
 """Jaxprs to graphs. This is the one module that knows how JAX versions differ."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,13 +14,20 @@ from anfgrad.ir import effects, ops
 from anfgrad.ir.builder import Builder, rewrite
 from anfgrad.ir.carrier import carrier_p, with_tokens, without_tokens
 from anfgrad.ir.graph import START, Atom, Const, Graph, Node, Op, Var, fresh, types_of
+from anfgrad.ir.limits import check_limits
 from anfgrad.ir.source import Source, is_users_file
 from anfgrad.ir.types import TOKEN, Type, is_differentiable
 
 Policy = Callable[..., Any] | None
 
 
-def trace(fn: Callable[..., Sequence[Any]], types: Sequence[Type], name: str = "graph") -> Graph:
+def trace(
+    fn: Callable[..., Sequence[Any]],
+    types: Sequence[Type],
+    name: str = "graph",
+    *,
+    within_limits: bool = False,
+) -> Graph:
     """The graph of `fn`, which maps values to a list of values, with None for the token."""
     is_token: list[bool] = []
 
@@ -31,6 +39,8 @@ def trace(fn: Callable[..., Sequence[Any]], types: Sequence[Type], name: str = "
 
     on_arrays.__name__ = on_arrays.__qualname__ = name
     jaxpr = jax.make_jaxpr(on_arrays)(*(type for type in types if type is not TOKEN))
+    if within_limits:
+        check_limits(jaxpr)
     params = fresh(types)
     importer = _Importer(next((param for param in params if param.type is TOKEN), START))
     results = iter(importer.run(jaxpr, [param for param in params if param.type is not TOKEN]))
@@ -53,7 +63,16 @@ def _snippet(fn: Callable[..., Any], types: Sequence[Type], static: Any, mesh: A
 
 
 def inline_custom(builder: Builder, node: Node) -> Sequence[Atom]:
-    return builder.inline(node.op.graphs[0], node.inputs)
+    """The function's nodes take the call's phase, and its line if they have none of the user's."""
+    op, call = node.op, node.source
+    assert isinstance(op, ops.Custom)
+    if call is None or not _is_users(op.original.params["call_jaxpr"]):
+        return builder.inline(op.graph, node.inputs, call)
+    nodes = tuple(
+        inner._replace(source=(inner.source or call).replace(name_stack=call.name_stack))
+        for inner in op.graph.nodes
+    )
+    return builder.inline(dataclasses.replace(op.graph, nodes=nodes), node.inputs)
 
 
 def without_custom_rules(graph: Graph) -> Graph:
@@ -73,7 +92,7 @@ class _Importer:
         self.builder = Builder(share=False)
         self.token = token
         self.policy = policy  # That of the nearest `jax.checkpoint`.
-        self.caller = caller  # Set within a library's jitted function, whose lines mean nothing.
+        self.caller = caller  # Set within a library's function, whose lines mean nothing.
         self.writes: dict[Any, Atom] = {}  # The Parameter writes that `token` does not cover yet.
 
     def run(self, jaxpr: Any, args: Sequence[Atom]) -> list[Atom]:
@@ -144,7 +163,7 @@ class _Importer:
 
     def jit(self, eqn: JaxprEqn, inputs: list[Atom]) -> Sequence[Atom]:
         jaxpr, outer_caller = eqn.params["jaxpr"], self.caller
-        if not is_users_file(jaxpr.jaxpr.debug_info.func_filename or "<string>"):
+        if not _is_users(jaxpr):
             self.caller = self.source(eqn)
         inputs = self.constrain(inputs, eqn.params["in_shardings"], eqn)
         outputs = self.constrain(self.run(jaxpr, inputs), eqn.params["out_shardings"], eqn)
@@ -172,7 +191,11 @@ class _Importer:
     def custom(self, eqn: JaxprEqn, inputs: list[Atom]) -> Sequence[Atom]:
         original = ops.Prim.of(eqn.primitive, eqn.params, eqn.ctx, eqn.effects)
         nothing = jax.checkpoint_policies.nothing_saveable
-        graph = self.subgraph(eqn.params["call_jaxpr"], eqn, eqn.primitive.name, policy=nothing)
+        jaxpr, outer_caller = eqn.params["call_jaxpr"], self.caller
+        if not _is_users(jaxpr):
+            self.caller = self.source(eqn)
+        graph = self.subgraph(jaxpr, eqn, eqn.primitive.name, policy=nothing)
+        self.caller = outer_caller
         return self.emit(ops.Custom(without_custom_rules(graph), original, original), eqn, inputs)
 
     def cond(self, eqn: JaxprEqn, inputs: list[Atom]) -> Sequence[Atom]:
@@ -236,6 +259,10 @@ _HANDLERS: dict[str, Callable[[_Importer, JaxprEqn, list[Atom]], Sequence[Atom]]
     "while": _Importer.while_loop,
     carrier_p.name: _Importer.ours,
 }
+
+
+def _is_users(jaxpr: Any) -> bool:
+    return is_users_file(jaxpr.jaxpr.debug_info.func_filename or "<string>")
 
 
 def _has_effects(eqn: JaxprEqn) -> bool:

@@ -12,7 +12,15 @@ from jax.extend import source_info_util
 Source: TypeAlias = source_info_util.SourceInfo | None
 
 _OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_LIBRARIES = frozenset({"jax", "jaxlib", "flax", "optax", "equinox", "numpy", "jaxtyping"})
+# fmt: off
+LIBRARIES = frozenset([
+    "anfgrad", "chex", "diffrax", "einops", "equinox", "flax", "jax", "jaxlib", "jaxtyping",
+    "lineax", "ml_dtypes", "numpy", "optax", "optimistix", "orbax", "scipy",
+    # These never compute with tracers.
+    "IPython", "_pytest", "absl", "beartype", "matplotlib", "pandas", "pytest", "torch", "tqdm",
+    "treescope", "typeguard", "typing_extensions",
+])
+# fmt: on
 
 source_info_util.register_exclusion(_OUR_FOLDER)
 
@@ -24,7 +32,7 @@ def is_users_file(path: str) -> bool:
     folders = path.split(os.sep)
     for installed in ("site-packages", "dist-packages"):
         if installed in folders:
-            return folders[folders.index(installed) + 1] not in _LIBRARIES
+            return folders[folders.index(installed) + 1] not in LIBRARIES
     return not path.startswith(sysconfig.get_path("stdlib"))
 
 

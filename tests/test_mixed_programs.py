@@ -28,8 +28,9 @@ def compiled(step, seed, args):
     if seed % 8 != 7:
         return within("min" if seed % 4 == 1 else None)
     budget = int(0.85 * within(None).explain(*args).peak_bytes)
+    fitted = within(budget)
     try:
-        assert (fitted := within(budget)).explain(*args).peak_bytes <= budget
+        assert fitted.explain(*args).peak_bytes <= budget
     except ag.MemoryBudgetError as error:
         return within(error.minimum_bytes)
     return fitted

@@ -10,7 +10,8 @@ import jax
 from anfgrad.ir.errors import CompileError
 from anfgrad.ir.graph import Graph, selected
 from anfgrad.ir.importer import trace
-from anfgrad.ir.source import is_users_file
+from anfgrad.ir.limits import FOR_NESTING
+from anfgrad.ir.source import here, is_users_file
 from anfgrad.ir.types import TOKEN, Type
 from anfgrad.tracer.control_flow import convert
 from anfgrad.tracer.leaves import Template, traced_flags
@@ -55,18 +56,26 @@ def capture(
         return [*selected(leaves, holes), None]
 
     try:
-        return Capture(trace(flat, [*types, TOKEN], name), templates[0])
+        return Capture(trace(flat, [*types, TOKEN], name, within_limits=True), templates[0])
+    except RecursionError as error:
+        lines = _users_lines(error)
+        cause = "calls nest here beyond Python's recursion limit."
+        raise CompileError(cause, FOR_NESTING, lines[-1] if lines else here()) from None
     except (TypeError, ValueError, IndexError, jax.errors.UnexpectedTracerError) as error:
         _add_users_line(error)
         raise
+
+
+def _users_lines(error: Exception) -> list[str]:
+    frames = [(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__)]
+    return [f"{path}:{line}" for path, line in frames if is_users_file(path)]
 
 
 def _add_users_line(error: Exception) -> None:
     """JAX's messages give the cause; this heads one with the line that it came from."""
     if isinstance(error, CompileError) or len(error.args) != 1:
         return
-    frames = [(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__)]
-    lines = [f"{path}:{line}" for path, line in frames if is_users_file(path)]
-    message = error.args[0]
-    if lines and not is_users_file(frames[-1][0]) and isinstance(message, str):
+    *_, (raiser, _) = traceback.walk_tb(error.__traceback__)
+    lines, message = _users_lines(error), error.args[0]
+    if lines and not is_users_file(raiser.f_code.co_filename) and isinstance(message, str):
         error.args = (message if message.startswith(lines[-1]) else f"{lines[-1]}: {message}",)

@@ -64,6 +64,11 @@ def norm_of_zero(x):
     return jnp.linalg.norm(x - x)  # here
 
 
+def in_a_custom_rule_of_a_library(x):
+    jax.scipy.special.logit(x)
+    return jax.scipy.special.logit(x).sum()  # here
+
+
 def message_of(fn, *args):
     with pytest.raises(FloatingPointError) as caught:
         ag.compile(fn, find_nans=True)(*args)
@@ -75,9 +80,9 @@ def message_of(fn, *args):
     [
         first_of_two,
         after_an_unselected_one,
-        beside_one_that_is_sliced_off,
         in_a_scan,
         in_python_control_flow,
+        in_a_custom_rule_of_a_library,
     ],
 )
 def test_forward(f):
@@ -96,6 +101,17 @@ def test_backward(f, mark):
 def test_message_gives_the_element_and_its_operands():
     assert message_of(first_of_two, X).endswith("at index [0] of [3], from -1.0.")
     assert "backward pass of `mul`, `mul` made a NaN" in message_of(ag.grad(root_of_zero), X)
+
+
+def test_nan_that_a_slice_drops_matters_only_to_the_gradient():
+    f = beside_one_that_is_sliced_off
+    assert message_of(f, X).startswith(f"{marked_line(f)}: in the forward pass, `log`")
+    assert "in the forward pass, `sqrt`" in message_of(ag.grad(f), X)
+
+
+def test_backward_pass_of_jax_grad():
+    message = message_of(jax.grad(root_of_zero), X)
+    assert message.startswith(f"{marked_line(root_of_zero)}: in the backward pass")
 
 
 def test_nan_that_was_passed_in():

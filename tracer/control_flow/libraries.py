@@ -5,15 +5,8 @@ import sys
 import sysconfig
 from types import FrameType, FunctionType
 
-# fmt: off
-LIBRARIES = frozenset([
-    "anfgrad", "chex", "diffrax", "einops", "equinox", "flax", "jax", "jaxlib", "jaxtyping",
-    "lineax", "ml_dtypes", "numpy", "optax", "optimistix", "orbax", "scipy",
-    # These never compute with tracers.
-    "IPython", "_pytest", "absl", "beartype", "matplotlib", "pandas", "pytest", "torch", "tqdm",
-    "treescope", "typeguard", "typing_extensions",
-])
-# fmt: on
+from anfgrad.ir.source import LIBRARIES
+
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 

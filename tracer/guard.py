@@ -23,7 +23,7 @@ class Place(NamedTuple):
     """A variable, an attribute, an item or a length, and the value that was found there."""
 
     name: str
-    get: Callable[[], Any]  # Implemented in C, since every call of the step runs it.
+    get: Callable[[], Any]  # In C where it can be, since every call of the step runs it.
     value: Any
 
     def now(self) -> Any:

@@ -5,10 +5,14 @@ objects that were found outside the trace are followed. What the trace itself ch
 counter, is left out: guarding it would trace for ever.
 """
 
+import collections
 import contextlib
+import copy
+import dataclasses
 import functools
 import inspect
 import itertools
+import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
@@ -17,6 +21,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from anfgrad.tracer.control_flow import session
 from anfgrad.tracer.control_flow.libraries import is_users_function, library_of
 from anfgrad.tracer.control_flow.names import names_of
 from anfgrad.tracer.control_flow.reach import instance_fields
@@ -31,6 +36,7 @@ _MOST_NESTING = 4
 _ARRAYS = (jax.Array, jax.core.Tracer, np.ndarray)
 _MUTABLE = (dict, list, set)
 _MUTATORS = frozenset({"add", "append", "clear", "extend", "insert", "update"})
+_COPIERS = (copy.copy, copy.deepcopy, dataclasses.asdict, dataclasses.astuple, dataclasses.replace)
 
 
 class Reads:
@@ -94,20 +100,46 @@ class Reads:
             self._meet((id(owner), ".", key), name, get, read, whole)
         else:
             self.add(found, name)
+            if found is MISSING:
+                found = inspect.getattr_static(type(owner), "__getattr__", None)
+            self._run_on(owner, found.fget if isinstance(found, property) else found, name, read)
 
     def item(self, owner: Any, key: Any, *, read: bool, whole: bool) -> None:
         """A `key` of MISSING stands for any."""
         if id(owner) not in self._outside:
             return
+        if isinstance(owner, collections.UserDict):
+            self.attribute(owner, "data", read=True, whole=False)
+            owner = owner.data
         if isinstance(owner, dict) and key is not MISSING:
             get = functools.partial(dict.get, owner, key, MISSING)
         elif isinstance(owner, list) and isinstance(key, int):
             get = functools.partial(list.__getitem__, owner, key)
         else:
-            self._open(owner, read)
+            getter = inspect.getattr_static(type(owner), "__getitem__", None)
+            self._run_on(owner, getter, self._outside[id(owner)][1], read)
             return
         name = f"{self._outside[id(owner)][1]}[{key!r}]"
         self._meet((id(owner), "[", key), name, get, read, whole)
+
+    def fields(self, owner: Any, nesting: int = 0) -> None:
+        """A library reads all of `owner`, to copy it."""
+        if id(owner) not in self._outside or nesting > _MOST_NESTING:
+            return
+        self._open(owner, True)
+        declared = dataclasses.fields(owner) if dataclasses.is_dataclass(owner) else ()
+        for key in [field.name for field in declared] or list(instance_fields(owner)):
+            self.attribute(owner, key, read=True, whole=True)
+            self.fields(getattr(owner, key, None), nesting + 1)
+
+    def _run_on(self, owner: Any, method: Any, name: str, read: bool) -> None:
+        """The user's method will report its own reads. A library's may read anything."""
+        if not (isinstance(method, FunctionType) and is_users_function(method)):
+            self._open(owner, read)
+        elif session.active.session and converted_code(method):
+            session.active.session.reach.add(method)
+        else:
+            self.add(method, name)
 
     def guard(self) -> Guard | None:
         searched: set[FunctionType] = set()
@@ -141,6 +173,11 @@ class Reads:
             return
         self._opened.add((id(container), read))
         name = self._outside[id(container)][1]
+        if isinstance(container, collections.UserDict):
+            self.attribute(container, "data", read=read, whole=True)
+        nnx = sys.modules.get("flax.nnx")
+        if nnx and read and isinstance(container, nnx.Pytree | nnx.Variable):
+            self._open_nnx(nnx, container, name)
         if isinstance(container, _MUTABLE):
             length = functools.partial(len, container)
             self._meet((id(container), len), f"len({name})", length, read, False)
@@ -154,6 +191,17 @@ class Reads:
         else:
             for key in list(container) if isinstance(container, dict) else range(len(container)):
                 self.item(container, key, read=read, whole=True)
+
+    def _open_nnx(self, nnx: Any, root: Any, root_name: str) -> None:
+        """Flax's own layers report nothing, so their weights and flags all count as read."""
+        for path, node in nnx.iter_graph(root):
+            name = ".".join(map(str, (root_name, *path)))
+            if isinstance(node, nnx.Variable):
+                self._meet(id(node), name, node.get_raw_value, True, False)
+            elif isinstance(node, nnx.Module):
+                for key in (key for key, x in vars(node).items() if isinstance(x, bool | float)):
+                    get = functools.partial(getattr, node, key, MISSING)
+                    self._meet((id(node), ".", key), f"{name}.{key}", get, True, False)
 
     def _guess(self, function: FunctionType) -> None:
         """A function that reported nothing has no source, or JAX had its trace cached.
@@ -169,7 +217,7 @@ class Reads:
             owners += [self._first[key].value for key in list(self._read)[start:]]
             start = len(self._read)
             for owner in owners:
-                if not isinstance(owner, _MUTABLE):
+                if not isinstance(owner, (*_MUTABLE, collections.UserDict)):
                     for key in sorted(names.attributes):
                         if inspect.getattr_static(owner, key, MISSING) is not MISSING:
                             self.attribute(owner, key, read=True, whole=False)
@@ -195,8 +243,9 @@ def _callee(value: Any) -> Any:
 
 
 def _is_self_of(function: FunctionType, value: Any) -> bool:
+    members = (vars(base).get(function.__name__) for base in type(value).__mro__)
     return function.__code__.co_argcount > 0 and any(
-        vars(base).get(function.__name__) is function for base in type(value).__mro__
+        (member.fget if isinstance(member, property) else member) is function for member in members
     )
 
 
@@ -249,7 +298,7 @@ def recording() -> Iterator[Reads]:
         active.reads = outer
 
 
-# Converted code calls the next four. `whole` says that it takes more than a part of the value.
+# Converted code calls the rest. `whole` says that it takes more than a part of the value.
 
 
 def outer(value: T, name: str, reader: Callable[[], Any], whole: bool) -> T:
@@ -272,8 +321,37 @@ def with_attribute(owner: T, key: str, read: bool, whole: bool) -> T:
     return owner
 
 
-def with_item(owner: T, key: Any, read: bool, whole: bool) -> T:
+def watching(function: Any) -> Any:
+    """What to call for `function`, so that a copy of a config counts as a read of its fields."""
+    reads = active.reads
+    if not (reads and type(function) is FunctionType and function in _COPIERS):
+        return function
+
+    def copier(*args: Any, **kwargs: Any) -> Any:
+        for original in args[:1]:
+            reads.fields(original)
+        return function(*args, **kwargs)
+
+    return copier
+
+
+@dataclasses.dataclass
+class _AwaitingKey:
+    """Stands for a dict in `dict[key]`, until the key has been computed."""
+
+    reads: Reads
+    owner: dict[Any, Any]
+    whole: bool
+
+    def __getitem__(self, key: Any) -> Any:
+        self.reads.item(self.owner, key if is_plain(key) else MISSING, read=True, whole=self.whole)
+        return self.owner[key]
+
+
+def with_item(owner: Any, key: Any, read: bool, whole: bool) -> Any:
     """The key is None unless it is a constant."""
+    if active.reads and read and key is None and type(owner) is dict:
+        return _AwaitingKey(active.reads, owner, whole)
     if active.reads:
         active.reads.item(owner, MISSING if key is None else key, read=read, whole=whole)
     return owner

@@ -10,6 +10,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import pytest
+from flax import nnx
 from jax import lax
 
 import anfgrad as ag
@@ -19,7 +20,7 @@ from tests.control_flow.support import load
 X = jnp.float32(1.0)
 
 SCRIPT = """
-import dataclasses, functools, types
+import collections, copy, dataclasses, functools, types
 import jax, jax.numpy as jnp
 from jax import lax
 import anfgrad as ag
@@ -31,6 +32,26 @@ rates, activation = [2.0], jnp.abs
 
 class Config:
     rate = 2.0
+
+@dataclasses.dataclass
+class Options:
+    rate: float = 2.0
+
+    @property
+    def doubled(self):
+        return 2 * self.rate
+
+class Dotted:
+    def __init__(self):
+        self.entries = cfg
+
+    def __getattr__(self, key):
+        return self.entries[key]
+
+    def __getitem__(self, key):
+        return self.entries[key]
+
+options, dotted, mapping, key = Options(), Dotted(), collections.UserDict(rate=2.0), "rate"
 
 def helper(x):
     return x * rate
@@ -45,10 +66,13 @@ READS = {
     "x * rate": "rate = 3.0",
     "x * cfg['rate']": "cfg['rate'] = 3.0",
     "x * cfg['inner']['rate']": "cfg['inner'] = {'rate': 3.0}",
-    "x * cfg.get('new', 2.0)": "cfg['new'] = 3.0",
+    "x * cfg['inner'].get('new', 2.0)": "cfg['inner']['new'] = 3.0",
     "x * dict(**cfg['inner'])['rate']": "cfg['inner']['rate'] = 3.0",
     "x * args.inner.rate": "args.inner.rate = 3.0",
     "x * Config.rate": "Config.rate = 3.0",
+    "x * options.doubled / 2": "options.rate = 3.0",
+    "x * mapping['rate']": "mapping['rate'] = 3.0",
+    "x * mapping.get('rate')": "mapping['rate'] = 3.0",
     "x * sum(rates)": "rates.append(1.0)",
     "x * rates[-1]": "rates[0] = 3.0",
     "activation(-2 * x)": "activation = lambda x: 1 - x",
@@ -60,7 +84,13 @@ READS = {
 }
 ONLY_WITH_SOURCE = {
     "x * getattr(args, 'new', 2.0)": "args.new = 3.0",
-    "x * vars(args)['rate']": "args.rate = 3.0",
+    "x * cfg[key]": "cfg['rate'] = 3.0",
+    "x * dotted.rate": "cfg['rate'] = 3.0",
+    "x * dotted['rate']": "cfg['rate'] = 3.0",
+    "x * dataclasses.asdict(options)['rate']": "options.rate = 3.0",
+    "x * dataclasses.replace(options).rate": "options.rate = 3.0",
+    "x * copy.deepcopy(options).rate": "options.rate = 3.0",
+    "x * vars(args.inner)['rate']": "args.inner.rate = 3.0",
     "(lambda c: x * c.rate)(args)": "args.rate = 3.0",
     "x * rate if x > 0 else x": "rate = 3.0",
 }
@@ -82,7 +112,7 @@ def test_change_gives_the_new_result(read, change, has_source, tmp_path):
     names = script(tmp_path, f"def f(x):\n    return {read}\n", has_source)
     step, traces = counted(names["f"], interpret=True)
     assert step(X) == 2
-    exec("epoch += 1; args.epoch += 1; history.append(1); unrelated = 1", names)
+    exec("epoch += 1; args.epoch += 1; cfg['epoch'] += 1; history.append(1); unrelated = 1", names)
     assert (step(X), len(traces)) == (2, 1)
     exec(change, names)
     assert (step(X), step(X), len(traces)) == (3, 3, 2)
@@ -217,6 +247,23 @@ def test_config_within_a_linen_module():
     assert step(X) == 2
     model.settings.rate = 3.0
     assert step(X) == 3
+
+
+def test_nnx_module_that_is_closed_over_while_another_step_trains_it():
+    linear, dropout = nnx.Linear(1, 1, rngs=nnx.Rngs(0)), nnx.Dropout(1.0, deterministic=True)
+    model = nnx.Sequential(linear, dropout)
+    predict, traces = counted(lambda x: model(x[None])[0])
+
+    @ag.compile
+    def train(linear):
+        linear.bias[...] += 1
+
+    before = predict(X)
+    assert (predict(X), len(traces)) == (before, 1)
+    train(linear)
+    assert predict(X) == before + 1
+    model.train()
+    assert predict(X) == 0
 
 
 def test_sink_and_outer_transforms_see_the_change():

@@ -28,7 +28,7 @@ from anfgrad.tracer.control_flow.session import (
     under_traced_condition,
 )
 from anfgrad.tracer.control_flow.stand_ins import Tracer, like_operands, number
-from anfgrad.tracer.reads import may_rebind, outer, with_attribute, with_item
+from anfgrad.tracer.reads import may_rebind, outer, watching, with_attribute, with_item
 
 __all__ = [
     "endless_loop",
@@ -61,7 +61,7 @@ def reach(value: Any) -> Any:
 
 
 def callee(function: Any) -> Any:
-    return replacement_for(reach(function))
+    return watching(replacement_for(reach(function)))
 
 
 def read(value: Any) -> Any:

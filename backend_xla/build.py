@@ -64,7 +64,8 @@ def build_schedule(
     asked = {x: s for x, s in zip(graph.outputs, boundary.out_shardings, strict=True) if s}
     place |= asked
     # Between kernels every value needs a known place, or XLA's choice would have to be moved.
-    parts = partition(graph, costs, may_split=bool(chosen) or (on_one_device and not asked))
+    may_split = bool(chosen) or (on_one_device and not asked)
+    parts = partition(graph, costs, may_split=may_split, has_budget=not run_ahead)
 
     donated = set(selected(params, boundary.donated))
     donations = plan_donation(graph, parts, donated, place if chosen else {})

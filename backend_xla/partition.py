@@ -50,11 +50,11 @@ def with_own_results(graph: Graph, types: Sequence[Type], placed: Sequence[objec
     return Graph(graph.params, tuple(builder.nodes), tuple(outputs), graph.name)
 
 
-def partition(graph: Graph, costs: Costs, *, may_split: bool) -> list[Part]:
+def partition(graph: Graph, costs: Costs, *, may_split: bool, has_budget: bool) -> list[Part]:
     """Each large cell by itself, and what lies between them; or the whole step, if cheaper."""
     kernels: set[int] = set()
     if may_split and ops.Call in graph.features and effects.UNPORTABLE not in graph.features:
-        kernels = _worth_launching(graph, costs)
+        kernels = _worth_launching(graph, costs, has_budget)
     runs: list[list[Node]] = []
     for is_kernel, nodes in itertools.groupby(graph.nodes, lambda node: id(node) in kernels):
         run = list(nodes)
@@ -71,7 +71,7 @@ def partition(graph: Graph, costs: Costs, *, may_split: bool) -> list[Part]:
     return [part for part in parts if part.outputs or part.graph.effects]
 
 
-def _worth_launching(graph: Graph, costs: Costs) -> set[int]:
+def _worth_launching(graph: Graph, costs: Costs, has_budget: bool) -> set[int]:
     dispatch = costs.machine.dispatch
     calls = [
         node
@@ -84,7 +84,9 @@ def _worth_launching(graph: Graph, costs: Costs) -> set[int]:
     )
     share = _DISPATCH_SHARE_IF_HUGE if spared >= _HUGE else _DISPATCH_SHARE
     affordable = len(calls) * dispatch <= share * costs.seconds(graph.nodes)
-    return set(map(id, calls)) if affordable and spared >= _FEWEST_SPARED_NODES else set()
+    # Within one executable, XLA may hold the buffers of several segments at once.
+    pays = spared >= _FEWEST_SPARED_NODES or (has_budget and len(calls) > 2)
+    return set(map(id, calls)) if affordable and pays else set()
 
 
 def _cell_part(node: Node) -> Part:

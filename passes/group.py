@@ -23,11 +23,14 @@ Key = tuple[int, int]
 
 
 def open_lone_calls(graph: Graph) -> Graph:
-    """A call that is made once shares nothing itself, but the calls within it may."""
+    """A call that is made once shares nothing itself, but the calls within it may.
+
+    A nest's backward call is opened too: as launches, its segments cannot overlap in memory.
+    """
     while True:
         counts = Counter(node.op for node in graph.nodes if isinstance(node.op, ops.Call))
-        lone = {op for op, n in counts.items() if n == 1 and _repeats_a_call(op.graph)}
-        lone = {op for op in lone if isinstance(op.mark, ops.Cell)}
+        lone = {op for op, n in counts.items() if n == 1 and isinstance(op.mark, ops.Cell)}
+        lone = {op for op in lone if _repeats_a_call(op.graph) or _is_a_nest(op.graph)}
         if not lone:
             return graph
         builder = Builder(share=False)
@@ -39,6 +42,11 @@ def open_lone_calls(graph: Graph) -> Graph:
             else:
                 builder.copy(node)
         graph = builder.finish_like(graph)
+
+
+def _is_a_nest(graph: Graph) -> bool:
+    calls = [node.op for node in graph.nodes if isinstance(node.op, ops.Call)]
+    return len(calls) > 1 and any(ops.Fence in op.features for op in calls)
 
 
 def _repeats_a_call(graph: Graph) -> bool:

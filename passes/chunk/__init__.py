@@ -98,15 +98,8 @@ def _chunk_around(
                 total_bytes(v for v in outputs if nbytes(v.type) > limit) for _, outputs in loops
             )
             if saved > whole:
-                choices.append(
-                    (
-                        _cost(finder, region, loops, size, axis == len(seed.type.shape) - 1),
-                        axis,
-                        size,
-                        region,
-                        loops,
-                    )
-                )
+                cost = _cost(finder, region, loops, size, axis == len(seed.type.shape) - 1)
+                choices.append(((whole, cost), axis, size, region, loops))
     if not choices:
         return graph
     _, axis, size, region, loops = min(choices, key=lambda choice: choice[:2])

@@ -69,12 +69,12 @@ class RegionFinder:
         while pending:
             value = pending.pop()
             if join(self.producer[value], value) and value not in results:
-                if all([join(i, value) for i in self.readers[value]]):
-                    inner.add(value)
+                joined = [join(i, value) for i in self.readers[value]]
+                inner.update([value] if all(joined) else ())
         return split_of, inner
 
     def _bridge(self, split_of: dict[int, Split], length: int) -> None:
-        """Add the cheap, small nodes that lead from the region back into it, as a row's maximum does."""
+        """Add the cheap nodes that lead from the region back into it, as a row's maximum does."""
         nodes = self.graph.nodes
         span = range(min(split_of), max(split_of) + 1)
         axis_of: dict[Atom, int | None] = {}

@@ -14,7 +14,9 @@ import numpy as np
 
 # The frontier of (bytes kept, seconds) is thinned to this many points.
 _RESOLUTION = 512
-_NEST_LENGTHS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
+_NEST_LENGTHS = (2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
+# In a chain of up to this many segments, every plan is tried for a nest of up to that many.
+_SHORT_CHAIN, _SHORT_NEST = 32, 6
 
 
 @dataclass(frozen=True)
@@ -72,16 +74,39 @@ class Chain:
         self.fastest = [min(s.menu, key=lambda option: option.seconds) for s in segments]
         self._smallest = [min(s.menu, key=lambda o: (o.kept + o.peak, o.seconds)) for s in segments]
         self._halving = functools.cache(self._by_halves)
+        self._best = functools.cache(self._best_plans)
 
     @functools.cached_property
     def _moves(self) -> list[list[Option]]:
         moves = [list(segment.menu) for segment in self.segments]
         for start, options in enumerate(moves):
             for stop in (start + n for n in _NEST_LENGTHS if start + n < len(moves)):
+                if stop - start <= _SHORT_NEST and len(moves) <= _SHORT_CHAIN:
+                    options += self._nests(start, stop)
+                    continue
                 plans = [self.fastest[start:stop], self._smallest[start:stop]]
                 plans += [list(self._halving(start, stop))] if stop - start > 4 else []
                 options += [nest(self.segments, plan) for plan in plans]
         return moves
+
+    def _nests(self, start: int, stop: int) -> list[Option]:
+        return [nest(self.segments, plan) for _, _, plan in self._best(start, stop)]
+
+    def _best_plans(self, start: int, stop: int) -> list[tuple[float, float, tuple[Option, ...]]]:
+        """By rising peak, the plans that are 2% faster than all smaller ones, with their seconds."""
+        if start == stop:
+            return [(0.0, 0.0, ())]
+        nests = [option for end in range(start + 2, stop) for option in self._nests(start, end)]
+        plans = [
+            (max(first.peak, first.kept + peak), first.seconds + seconds, (first, *rest))
+            for first in (*self.segments[start].menu, *nests)
+            for peak, seconds, rest in self._best(first.stop, stop)
+        ]
+        best = [min(plans, key=lambda plan: plan[:2])]
+        for plan in sorted(plans, key=lambda plan: plan[:2]):
+            if plan[1] < 0.98 * best[-1][1]:
+                best.append(plan)
+        return best
 
     def _by_halves(self, start: int, stop: int) -> tuple[Option, ...]:
         """Memory that grows with the log of the length."""
@@ -126,7 +151,7 @@ class Chain:
 def _frontier(
     arrivals: list[tuple[Option, np.ndarray, np.ndarray]], limit: float
 ) -> tuple[np.ndarray, np.ndarray, tuple[np.ndarray, np.ndarray]]:
-    """The states that no other beats in both bytes and seconds, by rising bytes, with their routes."""
+    """The states that no other beats in bytes and seconds, by rising bytes, and their routes."""
     if not arrivals:
         return np.zeros(0), np.zeros(0), (np.zeros(0), np.zeros(0))
     kept, seconds = (np.concatenate([arrival[i] for arrival in arrivals]) for i in (1, 2))  # type: ignore[misc]
@@ -136,7 +161,7 @@ def _frontier(
     order = np.lexsort((seconds, kept))
     best = np.minimum.accumulate(seconds[order])
     order = order[np.concatenate([[True], np.diff(best) < 0])]
-    # The fastest of each bucket stays, and so does the smallest of all, so that a tight limit is met.
+    # The fastest of each bucket stays, and the smallest of all, so that a tight limit is met.
     bucket = kept[order] * _RESOLUTION // max(limit, 1)
     stays = np.concatenate([np.diff(bucket) > 0, [True]])
     stays[0] = True

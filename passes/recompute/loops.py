@@ -27,9 +27,7 @@ class Depth(NamedTuple):
 
     levels: int = 1  # A scan keeps about `levels * length ** (1 / levels)` carries.
     bodies: ops.Mark | None = None  # The mark for each segment of a branch or a loop's body.
-    whole: bool = (
-        False  # Whether a trip keeps only its carry, and not what passes between segments.
-    )
+    whole: bool = False  # Whether a trip keeps only its carry, and nothing between its segments.
 
 
 def depths(graph: Graph, price: float) -> list[Depth]:

@@ -97,7 +97,8 @@ class Menus:
         backward = (*again, *joint.backward)
         residuals = set(free_vars(backward, joint.gradients)).difference(joint.cotangents)
         inputs = frozenset(i for i, param in enumerate(joint.params) if param in residuals)
-        own = [var for var in residuals.difference(joint.params)]
+        made = residuals.difference(joint.params)
+        own = [var for var in free_vars(backward, joint.gradients) if var in made]
         outputs = (*joint.outputs, *own)
         first = self._run(live_nodes(joint.forward, outputs), outputs, chunk_bytes)
         second = self._run(backward, joint.gradients, chunk_bytes)

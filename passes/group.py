@@ -113,10 +113,10 @@ def _with_own_broadcasts(graph: Graph) -> list[Node]:
             node.op.name == "broadcast_in_dim"
             and size(node.inputs[0].type) == 1
             and node.outputs[0] not in results
+            and broadcasts.keys().isdisjoint(node.inputs)
         ):
-            if broadcasts.keys().isdisjoint(node.inputs):
-                broadcasts[node.outputs[0]] = node
-                continue
+            broadcasts[node.outputs[0]] = node
+            continue
         if not broadcasts.keys().isdisjoint(node.inputs):
             copies: dict[Atom, Var] = {x: Var(x.type) for x in node.inputs if x in broadcasts}
             nodes += [broadcasts[x]._replace(outputs=(copy,)) for x, copy in copies.items()]

@@ -93,7 +93,7 @@ class Chain:
         return [nest(self.segments, plan) for _, _, plan in self._best(start, stop)]
 
     def _best_plans(self, start: int, stop: int) -> list[tuple[float, float, tuple[Option, ...]]]:
-        """By rising peak, the plans that are 2% faster than all smaller ones, with their seconds."""
+        """By rising peak, the plans that are 2% faster than all smaller ones, and their times."""
         if start == stop:
             return [(0.0, 0.0, ())]
         nests = [option for end in range(start + 2, stop) for option in self._nests(start, end)]

@@ -4,7 +4,6 @@ import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from anfgrad.backend_xla.build import Boundary
 from anfgrad.backend_xla.device import machine_of
@@ -29,6 +28,9 @@ from anfgrad.passes.parallel.layout import (
 )
 from anfgrad.passes.pipeline import Context, complete, prepare
 from anfgrad.placing import constraint, placement
+
+# A strategy whose estimate is within this share of the best so far is not worth compiling.
+_TOO_CLOSE_TO_TELL = 0.05
 
 
 @dataclass(frozen=True)
@@ -103,7 +105,7 @@ def compile_on_mesh(
     best: tuple[float, Layout, Program] | None = None
     refusals = []
     for layout in with_room:
-        if best is not None and best[0] <= least[layout]:
+        if best is not None and best[0] <= (1 + _TOO_CLOSE_TO_TELL) * least[layout]:
             break
         try:
             program = searches[layout].best()
@@ -162,7 +164,7 @@ def _no_room(searches: Mapping[Layout, Search]) -> MemoryBudgetError:
 
 
 def _described(layout: Layout, program: Program) -> Program:
-    strategy: Any = layout.strategy
+    strategy = layout.strategy
     state = [x for x in layout.stored if x not in layout.batch_axes and is_array(x.type)]
     distribution = Distribution(
         dict(zip(strategy.mesh.axis_names, strategy.roles, strict=True)),

@@ -45,7 +45,7 @@ class MeshExecution(Execution):
             self._named(sharding) if is_asked else constraint(sharding, mesh)
             for sharding, is_asked in zip(boundary.in_shardings, [False] * count + self._is_asked)
         ]
-        outs = [sharding and self._named(sharding) for sharding in boundary.out_shardings]
+        outs = [s and self._named(s) for s in boundary.out_shardings]
         boundary = dataclasses.replace(boundary, in_shardings=asked, out_shardings=outs, mesh=mesh)
         super().__init__(closed, boundary, options, kernels)
         self._batch = {
@@ -55,10 +55,7 @@ class MeshExecution(Execution):
         }
 
     def _named(self, given: Any) -> Any:
-        mesh = self._parallel.auto_mesh
-        if isinstance(given, jax.sharding.PartitionSpec):
-            return jax.sharding.NamedSharding(mesh, given)
-        if (found := on_mesh(given, mesh)) is None:
+        if (found := on_mesh(given, self._parallel.auto_mesh)) is None:
             raise CompileError(
                 f"the sharding {given} is not on the mesh of `parallel=`.",
                 "Give a PartitionSpec, or a NamedSharding on that mesh.",
@@ -103,16 +100,17 @@ class MeshExecution(Execution):
         self.prepare(arguments)
         count, mesh = len(touched), self._users_mesh(arguments)
         planned = self.program.schedule.in_shardings
+        for parameter, sharding in zip(touched, planned):
+            if parameter.placement != sharding:
+                parameter.move(sharding)
+        arrays = list(arguments.arrays)
+        for i, (x, sharding) in enumerate(zip(arrays, planned[count:], strict=True)):
+            if getattr(x, "sharding", None) != sharding:
+                type, axis = arguments.types[i], arguments.batch_axes[i]
+                arrays[i] = placed_on_mesh(
+                    x, type, sharding, axis, self.boundary.donated[count + i]
+                )
         with jax.set_mesh(self._parallel.auto_mesh):
-            for parameter, sharding in zip(touched, planned):
-                if parameter.placement != sharding:
-                    parameter.move(sharding)
-            arrays = list(arguments.arrays)
-            for i, (x, sharding) in enumerate(zip(arrays, planned[count:], strict=True)):
-                if getattr(x, "sharding", None) != sharding:
-                    type, axis = arguments.types[i], arguments.batch_axes[i]
-                    donated = self.boundary.donated[count + i]
-                    arrays[i] = placed_on_mesh(x, type, sharding, axis, donated)
             results = self.launch(arrays, touched)
         return results if mesh is self._parallel.auto_mesh else relabelled(results, mesh)
 

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
@@ -22,10 +21,10 @@ def placement(array: Any) -> Any:
 
 
 def placed(array: Any, sharding: Any, is_donated: bool) -> Any:
-    if isinstance(array, jax.Array):
-        return jax.device_put(array, sharding)
     # The CPU back end may borrow a NumPy array's memory, which a donation would then overwrite.
-    return jax.device_put(jnp.array(array) if is_donated else array, sharding)
+    return jax.device_put(
+        array.copy() if is_donated and isinstance(array, np.ndarray) else array, sharding
+    )
 
 
 def on_mesh(sharding: Any, mesh: Mesh) -> NamedSharding | None:
@@ -49,9 +48,8 @@ def constraint(sharding: Any, mesh: Mesh) -> NamedSharding | None:
 def placed_on_mesh(
     array: Any, type: Type, sharding: NamedSharding, batch_axis: int | None, is_donated: bool
 ) -> Any:
-    if sharding.is_fully_addressable or is_global(array):
-        return placed(array, sharding, is_donated)
-    if batch_axis is None:  # JAX checks that every process has the same value.
+    if batch_axis is None or sharding.is_fully_addressable or is_global(array):
+        # Where several processes give a value of their own, JAX checks that it is the same.
         return placed(array, sharding, is_donated)
     slices = sharding.addressable_devices_indices_map(type.shape).values()
     starts = {index[batch_axis].start for index in slices}  # type: ignore[index]
@@ -59,7 +57,9 @@ def placed_on_mesh(
     if rows == array.shape[batch_axis]:
         return jax.make_array_from_process_local_data(sharding, array, type.shape)
     # This process's devices need other processes' examples too, as under tensor parallelism.
-    whole = multihost_utils.process_allgather(jnp.moveaxis(array, batch_axis, 0), tiled=True)
+    whole = multihost_utils.process_allgather(
+        np.moveaxis(np.asarray(array), batch_axis, 0), tiled=True
+    )
     whole = np.moveaxis(whole, 0, batch_axis)
     return jax.make_array_from_callback(type.shape, sharding, whole.__getitem__)
 

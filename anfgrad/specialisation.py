@@ -163,16 +163,29 @@ class Specialisation:
             donated=[*(parameter in written for parameter in closed.touched), *self._is_donated],
             in_shardings=[
                 *(parameter.placement for parameter in touched),
-                *(now if asked is None else asked for asked, now in found),
+                *(self._as_sharding(asked) or now for asked, now in found),
             ],
             result_types=[
                 *(parameter.type for parameter in closed.written),
                 *(t for t in closed.graph.output_types[len(written) :] if t is not TOKEN),
             ],
-            out_shardings=[*[None] * len(written), *(asked_out[i] for i in closed.result.holes)],
+            out_shardings=[
+                *[None] * len(written),
+                *(self._as_sharding(asked_out[i]) for i in closed.result.holes),
+            ],
             options=dict(self._options.compiler_options or {}),
             settings=settings(),
         )
+
+    def _as_sharding(self, given: Any) -> Any:
+        if not isinstance(given, jax.P):
+            return given
+        parallel = self._options.parallel
+        mesh = parallel.auto_mesh if parallel else jax.sharding.get_mesh()
+        if mesh.empty:
+            step = "Call under jax.set_mesh, or give a NamedSharding."
+            raise CompileError(f"the sharding {given} has no mesh.", step, here())
+        return jax.NamedSharding(mesh, given)
 
     def _asked_out(self, structure: Any) -> list[Any]:
         asked, root = self._options.out_shardings, structure.node_data()

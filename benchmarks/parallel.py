@@ -83,12 +83,12 @@ def large_gpt(layers: int = 34) -> workloads.Workload:
     return workloads.Workload(losses[0], params, batch)
 
 
-def plan_large(mesh: Mesh, layers: int) -> Row:
-    loss, params, batch = large_gpt(layers)
+def plan_large(mesh: Mesh) -> Row:
+    loss, params, batch = large_gpt()
     step = ag.compile(
         train_step(loss, ag.value_and_grad),
         parallel=ag.Parallel(mesh, batch_argnums=2),
-        memory_budget=80e9 * layers / 34,
+        memory_budget="80 GB",
         donate_argnums=(0, 1),
     )
     start = time.perf_counter()
@@ -120,7 +120,7 @@ def main(argv: list[str] | None = None) -> None:
         )
     ]
     if options.devices == 8:
-        large = plan_large(mesh, layers=34)
+        large = plan_large(mesh)
         report.table("large gpt", [large])
         targets.append(target("fsdp: share of state", rows[1]["share of state"], at_most=1 / 6))
         targets.append(target("large gpt: seconds to plan", large["seconds"], at_most=60))

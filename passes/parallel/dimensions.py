@@ -24,6 +24,10 @@ class Matmul(NamedTuple):
     result_bytes: float
 
 
+def _long_axes(places: Iterable[tuple[Atom, int | None]]) -> list[tuple[Atom, int]]:
+    return [(x, axis) for x, axis in places if axis is not None and x.type.shape[axis] > 1]
+
+
 class Dimensions:
     """A union-find over the axes of one graph. Each call has its own copy of its callee's."""
 
@@ -35,6 +39,8 @@ class Dimensions:
         self._lengths: list[set[int]] = []
         self._looped: list[bool] = []
         self._matmuls: list[Matmul] = []
+        # Axes that come from a broadcast or an iota alone, and whether a reader has claimed them.
+        self._made_up: dict[tuple[Atom, int], bool] = {}
         self._callees: dict[tuple[int, int], dict[int, int]] = {}
         for node in graph.nodes:
             self._visit(node)
@@ -101,8 +107,14 @@ class Dimensions:
             self._enter(node, index)
         summed = []
         for link in links(node):
-            places = [*zip(node.inputs, link.inputs), *((v, link.output) for v in node.outputs)]
-            axes = [self.of(x)[at] for x, at in places if at is not None and x.type.shape[at] > 1]
+            read = _long_axes(zip(node.inputs, link.inputs))
+            written = _long_axes((v, link.output) for v in node.outputs)
+            if all(place in self._made_up for place in read):
+                self._made_up.update(dict.fromkeys(written, False))
+            # Equal zeros are one value, which would tie unrelated dimensions of the same length.
+            read = [place for place in read if not self._made_up.get(place)]
+            self._made_up.update((place, True) for place in read if place in self._made_up)
+            axes = [self.of(x)[at] for x, at in (*read, *written)]
             if axes:
                 self._join(*axes)
                 summed += axes[:1] if link.output is None else []

@@ -231,4 +231,5 @@ def estimated_seconds(
         own = nbytes(atom.type) / strategy.count(set(on_tensor).intersection(strategy.tensor))
         # Reducing a gradient passes it round the ring twice. Gathering for each pass adds one.
         sent += (2 + layout.is_gathered(atom)) * (1 - 1 / shards) * own
-    return whole_seconds * (own_flops / flops if flops else 1 / shards) + sent / machine.link_rate
+    elsewhere = max(0, whole_seconds - flops / machine.matmul_rate) * layout.share_of_activations
+    return own_flops / machine.matmul_rate + elsewhere + sent / machine.link_rate

@@ -29,10 +29,12 @@ def sink(step: Callable[[Any, Any], tuple[Any, Any]], carry: Any, batches: Any) 
 def _loop_of(step: Callable[[Any, Any], tuple[Any, Any]]) -> CompiledFunction:
     options = Options()
     if isinstance(step, CompiledFunction):
-        step, options = step.fn, step.options.for_any_arguments()
+        options = step.options.for_any_arguments()
+        step = step.fn
 
     def sunk(carry: Any, batches: Any) -> tuple[Any, Any]:
         originals, keeps_objects = Originals(carry), False
+        structure: Any
         leaves, structure = jax.tree.flatten(originals.packed)
         holes = traced_flags(leaves, structure)
         template = Template(leaves, structure, holes)
@@ -46,6 +48,7 @@ def _loop_of(step: Callable[[Any, Any], tuple[Any, Any]]) -> CompiledFunction:
             returned = Originals(result[0] if is_pair else None)
             keeps_objects = identical(returned.heap.objects, copies.heap.objects)
             loses_updates = not keeps_objects and jax.tree.leaves(copies.heap.changes(before))
+            new_structure: Any
             new, new_structure = jax.tree.flatten(returned.packed)
             static = [not hole for hole in holes]
             if (

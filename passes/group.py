@@ -95,7 +95,8 @@ def _exported(nodes: Sequence[Node], read_outside: set[Atom]) -> list[Var]:
 def _ordered(nodes: list[Node], after_join: list[Node]) -> tuple[Node, ...]:
     """The groups that follow a join run back to back, and what reads them comes after them all."""
     waiting: set[Atom] = {output for call in after_join for output in call.outputs}
-    before, after = [], []
+    before: list[Node] = []
+    after: list[Node] = []
     for node in nodes:
         waits = not waiting.isdisjoint(node.inputs)
         waiting.update(node.outputs if waits else ())

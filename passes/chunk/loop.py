@@ -23,11 +23,21 @@ def sliced(
     steps: Sequence[tuple[Node, Split]], outputs: Sequence[Var], length: int, size: int
 ) -> Node:
     """A call that gives `outputs`, each sliced axis as `length` parts, `size` at a time."""
-    nodes = tuple(node for node, _ in steps)
-    graph = Graph(free_vars(nodes), nodes, tuple(outputs))
     axis_of: dict[Atom, int | None] = {
         v: split.output for node, split in steps for v in node.outputs
     }
+    stands_for: dict[Atom, Atom] = {}
+
+    def operand(atom: Atom, axis: int | None) -> Atom:
+        """A node that runs again for one result makes its others too, maybe in the wrong slices."""
+        if axis_of.get(atom, axis) == axis:
+            return atom
+        stands_for[whole := Var(atom.type)] = atom
+        return whole
+
+    steps = [(n._replace(inputs=tuple(map(operand, n.inputs, s.inputs))), s) for n, s in steps]
+    nodes = tuple(node for node, _ in steps)
+    graph = Graph(free_vars(nodes), nodes, tuple(outputs))
 
     def run(*args: Any) -> list[Any]:
         def advance(totals: list[Any], start: Any, size: int) -> list[Any]:
@@ -59,7 +69,8 @@ def sliced(
         return [total.astype(v.type.dtype) for total, v in zip(totals, outputs, strict=True)]
 
     looped = trace(run, types_of(graph.params), BODY_NAME)
-    return Node(ops.Call(looped), graph.params, tuple(outputs), nodes[0].source)
+    arguments = tuple(stands_for.get(param, param) for param in graph.params)
+    return Node(ops.Call(looped), arguments, tuple(outputs), nodes[0].source)
 
 
 def _wide(type: Type) -> Any:

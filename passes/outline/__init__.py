@@ -13,7 +13,7 @@ from anfgrad.passes.outline.slices import merge_slices
 
 
 def settle_custom_rules(graph: Graph) -> Graph:
-    """Every trace of a `custom_jvp` is another op. This lets equal ones, like two relus, be equal."""
+    """Every trace of a `custom_jvp` is another op. This lets two relus be equal."""
 
     @memoised
     def rebuild(graph: Graph) -> Graph:

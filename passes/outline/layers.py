@@ -46,11 +46,11 @@ def unify_calls(graph: Graph) -> Graph:
     nodes = []
     for node in graph.nodes:
         if isinstance(node.op, ops.Call) and node.op in shared:
-            general, arguments = shared[node.op]
+            family, arguments = shared[node.op]
             # Equal graphs have their own variables, so the arguments are read by position.
-            own = next(op for op in families[general] if op == node.op).graphs[0].params
+            own = next(op for op in families[family] if op == node.op).graphs[0].params
             given: dict[Atom, Atom] = dict(zip(own, node.inputs, strict=True))
-            node = node._replace(op=general, inputs=tuple(given.get(x, x) for x in arguments))
+            node = node._replace(op=family, inputs=tuple(given.get(x, x) for x in arguments))
         nodes.append(node)
     return Graph(graph.params, tuple(nodes), graph.outputs, graph.name)
 

@@ -19,7 +19,9 @@ def roll(builder: Builder, calls: Sequence[Node], read_later: Container[Atom]) -
     (body,), length, source = calls[0].op.graphs, len(calls), calls[0].source
     made = {v: (trip, i) for trip, call in enumerate(calls) for i, v in enumerate(call.outputs)}
     columns = list(zip(*(call.inputs for call in calls), strict=True))
-    consts, xs, carries = [], [], {}
+    consts: list[int] = []
+    xs: list[int] = []
+    carries: dict[int, int] = {}
     for i, column in enumerate(columns):
         origins = [made.get(atom) for atom in column]  # type: ignore[arg-type]
         if not any(origins):

@@ -51,7 +51,8 @@ def merge_slices(graph: Graph) -> Graph:
                 builder.replace(node.outputs, [by_start[start]])
                 merged.add(id(node))
 
-    for atom in (*graph.params, *graph.arrays):
+    inputs: list[Atom] = [*graph.params, *graph.arrays]
+    for atom in inputs:
         split(atom)
     for node in graph.nodes:
         if id(node) not in merged:

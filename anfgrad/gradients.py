@@ -14,13 +14,14 @@ from anfgrad.closed import close
 from anfgrad.interop import run_in_place
 from anfgrad.ir import effects, ops
 from anfgrad.ir.carrier import carry
-from anfgrad.ir.errors import CompileError
+from anfgrad.ir.errors import CompileError, leaked_tracer
 from anfgrad.ir.evaluator import zeros
 from anfgrad.ir.graph import selected
 from anfgrad.ir.source import here
 from anfgrad.ir.types import is_differentiable, show
 from anfgrad.nnx_calls import Copies, Originals, invoke, selections, substituted, with_owner
 from anfgrad.tracer.capture import name_of
+from anfgrad.tracer.context import is_tracing
 from anfgrad.tracer.leaves import Template, is_array, traced_flags
 from anfgrad.tracer.parameter import Parameter, parameters_of
 
@@ -91,7 +92,8 @@ def vjp(fn: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[A
     _require_differentiable([varied], ["any argument"])
     j = _Differentiation(fn, primals, {}, dict(enumerate(varied)), None, split)
     value, aux = j.commit(j.emit(None)[0])
-    structure, operands = jax.tree.structure(value), j.operands
+    structure: Any = jax.tree.structure(value)
+    operands = j.operands
     j.operands = []
 
     def pullback(operands: list[Any], cotangent: Any) -> Any:
@@ -186,6 +188,8 @@ class _Differentiation:
         outputs = op.graph.output_types if op.gives_outputs else ()
         gradients = [cotangent_type(op.graph.params[i].type) for i in op.wrt if op.gives_gradients]
         inputs = [*(self.operands if operands is None else operands), *(seeds or ())]
+        if not is_tracing() and any(isinstance(x, jax.core.Tracer) for x in inputs):
+            raise leaked_tracer(here())
         results = (carry if self.is_portable else run_in_place)(op, inputs, [*outputs, *gradients])
         return results[: len(outputs)], results[len(outputs) :]
 
@@ -263,7 +267,8 @@ def _scalar(fn: Callable[..., Any], value: Any) -> Any:
         raise CompileError(
             f"a gradient needs a real scalar, but `{name_of(fn)}` returned "
             f"{show(found) if found else f'a {type(value).__name__}'}.",
-            "Reduce it with .sum() or .mean(), return (loss, aux) with has_aux=True, or use ag.vjp.",
+            "Reduce it with .sum() or .mean(), return (loss, aux) with has_aux=True, or "
+            "use ag.vjp.",
             here(),
         )
     return value

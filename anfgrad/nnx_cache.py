@@ -80,7 +80,7 @@ class SnapshotCache:
         snapshot = self._snapshot(roots)
         for i, patch in zip(places, snapshot.patches(), strict=True):
             leaves[i] = patch
-        return structure.unflatten(leaves), snapshot.objects(roots)
+        return jax.tree.unflatten(structure, leaves), snapshot.objects(roots)
 
     def _snapshot(self, roots: list[Any]) -> Snapshot:
         key, entries = tuple(map(id, roots)), self._entries

@@ -1,4 +1,4 @@
-"""Calls that take or return NNX objects: the trace works on copies, and its changes are replayed."""
+"""Calls that take or return NNX objects: the trace works on copies, whose changes are replayed."""
 
 from collections.abc import Callable, Sequence
 from types import MethodType

@@ -48,8 +48,8 @@ class Pad:
             return max(-(-length // self.sizes), 1) * self.sizes
         if length > self.sizes[-1]:
             _refuse(
-                f"the padded axis of `{next(iter(self.axes))}` has length {length}, and the largest "
-                f"size is {self.sizes[-1]}.",
+                f"the padded axis of `{next(iter(self.axes))}` has length {length}, and the "
+                f"largest size is {self.sizes[-1]}.",
                 "Add a size to its ag.Pad, or cut the input.",
             )
         return next(size for size in self.sizes if size >= length)

@@ -13,7 +13,7 @@ from anfgrad.backend_xla.build import Boundary
 from anfgrad.backend_xla.kernels import KernelCache
 from anfgrad.closed import close
 from anfgrad.execution import Execution
-from anfgrad.ir.errors import CompileError
+from anfgrad.ir.errors import CompileError, leaked_tracer
 from anfgrad.ir.importer import constrain
 from anfgrad.ir.source import here
 from anfgrad.ir.types import TOKEN
@@ -100,12 +100,7 @@ class Specialisation:
     def prepare(self, arguments: Arguments) -> None:
         """Compile, if that is still to do."""
         if self.holds_tracers or any(isinstance(x, jax.core.Tracer) for x in arguments.arrays):
-            raise CompileError(
-                "this call uses a tracer that has leaked from a function that was traced earlier.",
-                "Return values from compiled functions, or keep them in an ag.Parameter; "
-                "jax.checking_leaks() shows where it escaped.",
-                here(),
-            )
+            raise leaked_tracer(here())
         self._execution(arguments, self._touched(arguments)).prepare(arguments)
 
     def report(self, arguments: Arguments) -> Report:

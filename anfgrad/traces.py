@@ -43,7 +43,8 @@ class Trace:
     is_prepared: bool = False
 
     def is_current(self) -> bool:
-        return self.guard is None or self.guard.holds()
+        is_stale = self.guard is not None and not self.guard.holds()
+        return not (is_stale or self.specialisation.holds_tracers)
 
 
 class Traces:

@@ -82,11 +82,11 @@ def lower(spec: KernelSpec) -> jax.stages.Lowered:
         return list(map(with_weak_type, evaluator.run(graph, args), spec.output_types))
 
     run.__name__ = spec.graph.name
+    # Not `keep_unused`: with it, JAX 0.11 never frees the executable. Every input is read anyway.
     jitted = jax.jit(
         run,
         donate_argnums=range(spec.donated),
         in_shardings=spec.in_shardings,
         out_shardings=list(spec.out_shardings),
-        keep_unused=True,
     )
     return jitted.lower(*spec.graph.param_types)

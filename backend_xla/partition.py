@@ -103,7 +103,10 @@ def _glue_part(nodes: Sequence[Node], exported: Sequence[Var], name: str) -> Par
     defined = {output for node in nodes for output in node.outputs}
     captured: dict[Atom, Atom] = {}
     for atom in (atom for node in nodes for atom in node.inputs if atom not in defined):
-        if atom not in captured and (isinstance(atom, Var) or atom.scalar is None):
+        if isinstance(atom, Const) and atom.scalar is not None:
+            # With no weak types, a Python number and an array in its place give one executable.
+            captured[atom] = Const.of(atom.scalar, strong(atom.type))
+        elif atom not in captured:
             captured[atom] = START if atom.type is TOKEN else Var(strong(atom.type))
     builder = Builder(share=False)
     builder.replace(captured, captured.values())

@@ -12,7 +12,7 @@ import numpy as np
 from anfgrad.backend_xla.kernels import Kernel
 from anfgrad.backend_xla.partition import Part
 from anfgrad.ir.graph import Atom, Const, Graph
-from anfgrad.ir.types import TOKEN, is_array, nbytes
+from anfgrad.ir.types import TOKEN, is_array, is_ref, nbytes
 
 
 @dataclass(frozen=True)
@@ -95,6 +95,10 @@ class Schedule:
         }
         for launch in self.launches:
             executable, part = launch.kernel.executable, launch.part
+            if any(is_ref(atom.type) for atom in part.inputs):
+                # JAX cannot list the output shardings of an executable that writes a ref.
+                held |= {x: _bytes_on_one_device(x, self._place.get(x)) for x in part.outputs}
+                continue
             shardings = (*executable.input_shardings[0], *executable.output_shardings)
             for atom, sharding in zip((*part.inputs, *part.outputs), shardings, strict=False):
                 held[atom] = _bytes_on_one_device(atom, sharding)

@@ -12,6 +12,15 @@ class CompileError(TypeError):
         return type(self), (self.cause, self.next_step, self.where)
 
 
+def leaked_tracer(where: str | None) -> CompileError:
+    return CompileError(
+        "this call uses a tracer that has leaked from a function that was traced earlier.",
+        "Return values from compiled functions, or keep them in an ag.Parameter; "
+        "jax.checking_leaks() shows where it escaped.",
+        where,
+    )
+
+
 class InvalidGraphError(AssertionError):
     """A pass built an ill-formed graph. This is a fault in anfgrad, never in the user's program."""
 

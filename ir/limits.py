@@ -61,6 +61,6 @@ def _refuse(extent: _Extent, source: Source) -> NoReturn:
         raise CompileError(cause, FOR_NESTING, where(source) or here())
     raise CompileError(
         f"the program passes the limit of {MOST_OPERATIONS:,} operations here.",
-        "Python's loops are unrolled: write a long one with lax.scan, or pass its count as an array.",
+        "Python's loops unroll: write a long one with lax.scan, or pass its count as an array.",
         where(source) or here(),
     )

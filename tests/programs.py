@@ -45,7 +45,7 @@ _gate.defvjp(
 
 LEAVES = {
     "add": lambda a, b: 0.5 * (a + b),
-    "identities": lambda a, b: -(-(a * 1.0 - 0.0)) / 1.0 - b**1 * 0.3,
+    "identities": lambda a, b: -lax.neg(a * 1.0 - 0.0) / 1.0 - b**1 * 0.3,
     "mul": lambda a, b: jnp.tanh(a * b),
     "div": lambda a, b: a / (2 + jnp.cos(b)),
     "exp": lambda a, b: jnp.exp(-a * a) + 0.1 * b,

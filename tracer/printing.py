@@ -23,7 +23,7 @@ def print(*values: Any, **options: Any) -> None:
     def write(*arrays: Any) -> None:
         rest = iter(arrays)
         shown = [next(rest) if traced else x for x, traced in zip(known, is_traced, strict=True)]
-        builtins.print(*structure.unflatten(map(_on_host, shown)), **options)
+        builtins.print(*jax.tree.unflatten(structure, map(_on_host, shown)), **options)
 
     if is_tracing():
         traced = [leaf for leaf in leaves if isinstance(leaf, jax.core.Tracer)]

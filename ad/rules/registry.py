@@ -2,11 +2,13 @@
 
 A rule has one pullback for each operand, written in ordinary array code:
 
-    define_elementwise(lax.mul_p, lambda ct, out, x, y, **_: ct * y, lambda ct, out, x, y, **_: ct * x)
+    define_elementwise(
+        lax.mul_p, lambda ct, out, x, y, **_: ct * y, lambda ct, out, x, y, **_: ct * x
+    )
 
-A pullback is called as `pullback(ct, out, *operands, **params)`, on strongly typed tracers. `ct` and
-`out` are lists if the primitive has several results. Whatever it reads of `out` and the operands,
-beyond their shapes and dtypes, is a residual, so it decides what the forward pass keeps.
+A pullback is called as `pullback(ct, out, *operands, **params)`, on strongly typed tracers. `ct`
+and `out` are lists if the primitive has several results. Whatever it reads of `out` and the
+operands, beyond their shapes and dtypes, is a residual, so it decides what the forward pass keeps.
 """
 
 from collections.abc import Callable

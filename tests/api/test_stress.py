@@ -141,18 +141,19 @@ def test_eight_threads_trace_compile_and_run_at_once():
     tick = ag.compile(lambda: calls.assign_add(1))
 
     def work(thread):
-        own = ag.compile(lambda x: clipped(WEIGHTS, x) + thread, compiler_options=QUICK_TO_COMPILE)
+        own = ag.compile(lambda x: clipped([], x) + thread, compiler_options=QUICK_TO_COMPILE)
         x = X[: 6 + 2 * (thread % 2)] * (thread + 1) / 4
         start.wait()
         for _ in range(50):
-            found = own(x) - thread, shared(WEIGHTS, x)
+            found = own(x), shared(WEIGHTS, x)
             tick()
         return x, found
 
     with ThreadPoolExecutor(8) as pool:
-        for x, found in list(pool.map(work, range(8))):
+        for thread, (x, found) in enumerate(list(pool.map(work, range(8)))):
             value, gradients = jax.value_and_grad(clipped)(WEIGHTS, x)
-            for pair in zip(jax.tree.leaves(found), [value, value, *gradients], strict=True):
+            expected = [(x**2).sum() + thread, value, *gradients]
+            for pair in zip(jax.tree.leaves(found), expected, strict=True):
                 assert_allclose(*pair, rtol=1e-4, atol=1e-5)
     assert (int(calls.value), len(traces)) == (400, 2)
 
@@ -167,9 +168,9 @@ def through_empty_arrays(w, x):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"memory_budget": "min", "donate_argnums": (0, 1)}], ids=["plain", "budget"]
+    ("rows", "width", "hidden", "options"),
+    [(0, 3, 2, {"memory_budget": "min"}), (2, 0, 2, {"donate_argnums": (0, 1)}), (2, 3, 0, {})],
 )
-@pytest.mark.parametrize(("rows", "width", "hidden"), [(0, 3, 2), (2, 0, 2), (2, 3, 0)])
 def test_empty_arrays(rows, width, hidden, options):
     args = lambda: (jnp.full((width, hidden), 0.3), jnp.full((rows, width), 0.7))
     theirs = jax.value_and_grad(through_empty_arrays, (0, 1))

@@ -1,5 +1,6 @@
 """Parameters have the effects that they have in plain Python."""
 
+import functools
 import inspect
 import re
 import signal
@@ -247,11 +248,15 @@ def test_a_write_under_a_jax_transform_is_refused(transform):
     assert p.value == 0
 
 
-def test_ctrl_c_waits_until_the_step_has_finished(monkeypatch):
+def test_ctrl_c_waits_until_the_step_has_finished(monkeypatch, request):
     a, b = ag.Parameter(X), ag.Parameter(X)
     step = ag.compile(lambda: (a.assign_add(1), b.assign_sub(1)))
     step()
-    launch, handler = Schedule.__call__, signal.getsignal(signal.SIGINT)
+    launch, handler = Schedule.__call__, signal.default_int_handler
+    # A process that was started in the background ignores Ctrl-C.
+    request.addfinalizer(
+        functools.partial(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, handler))
+    )
 
     def interrupted(schedule, arrays):
         outputs = launch(schedule, arrays)
@@ -283,7 +288,7 @@ def test_a_failure_at_run_time_says_what_is_lost(size):
     with pytest.raises(Exception, match="(?s)negative.*lost their values"):
         step(-1.0)
     with pytest.raises(RuntimeError, match="Assign it again"):
-        b.value
+        _ = b.value
     a.assign(jnp.eye(size)), b.assign(2.0)
     step(1.0)
     assert b.value == 3

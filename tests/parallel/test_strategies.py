@@ -1,6 +1,7 @@
 """Each strategy against one device under jax.jit, and what it stores and sends."""
 
 import functools
+import itertools
 import re
 
 import jax
@@ -157,7 +158,7 @@ def test_buckets_follow_the_backward_pass_and_start_before_it_ends():
     with xla_compilations() as lowered:
         explained(step, model)
     order = reductions(lowered)
-    layers = [a * b + b for a, b in zip(sizes, sizes[1:])]
+    layers = [a * b + b for a, b in itertools.pairwise(sizes)]
     buckets = [entry for entry in order if entry != "dot"]
     assert sum(buckets) == sum(layers) + 1  # And the loss.
     assert len(buckets) == 2

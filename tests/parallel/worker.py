@@ -1,4 +1,4 @@
-"""One of two processes: `python -m tests.parallel.worker PORT INDEX`. The second dies at the end."""
+"""One of two processes, given a port and its index. The second dies at the end."""
 
 import json
 import os

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable, Hashable
 from typing import Any, overload
+
+import jax
 
 from anfgrad.backend_xla.kernels import KernelCache
 from anfgrad.ir import progress
@@ -67,7 +70,7 @@ class CompiledFunction:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         key, found = self._last
-        if found is None or self._takes_objects or is_tracing():
+        if found is None or self._takes_objects or is_tracing() or jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             return self._call_with_any(args, kwargs)
         arguments = self._split(args, kwargs)
         specialisation, guard = found.specialisation, found.guard
@@ -92,6 +95,12 @@ class CompiledFunction:
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else BoundFunction(self, instance)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.fn, self.options)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> CompiledFunction:
+        return type(self)(copy.deepcopy(self.fn, memo), self.options)  # Devices cannot be copied.
+
     def _is_known(self, key: Hashable) -> bool:
         try:
             return _same(self._last[0], key) or key in self._traces
@@ -103,6 +112,8 @@ class CompiledFunction:
             self._check_can_be_inlined()
             arguments, objects = self._arguments(args, kwargs)
             return finish(self._call_in_trace(arguments), objects)
+        if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+            return self.fn(*args, **kwargs)
         if not (self._takes_objects or holds_objects((args, with_owner(self.fn, kwargs)))):
             arguments = self._split(args, kwargs)
             return finish(self._prepared(arguments).run(arguments), ())
@@ -141,9 +152,7 @@ class CompiledFunction:
         if found is None or not _same(key, arguments.key) or not found.is_current():
             found = self._cached(arguments.key, arguments, ())
             self._last = arguments.key, found
-        closed_over = found.specialisation.closed_over
-        if arguments.parameters and not closed_over.isdisjoint(arguments.parameters):
-            aliases = tuple(p if p in closed_over else None for p in arguments.parameters)
+        if aliases := found.specialisation.unreplaceable(arguments.parameters):
             return self._cached((arguments.key, aliases), arguments, aliases)
         return found
 

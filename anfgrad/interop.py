@@ -86,7 +86,9 @@ def _run(*arrays: Any, op: Op, inputs: Types, outputs: Types, lease: Any) -> Seq
         case ops.J() if is_innermost_j(op):
             op = identify_rules(op)  # So that the function's next trace finds this program.
     places = tuple(x.sharding if getattr(x, "committed", False) else None for x in arrays)
-    return _as_program(op, inputs, outputs, places, settings())([jnp.asarray(x) for x in arrays])
+    with jax.disable_jit(False):
+        program = _as_program(op, inputs, outputs, places, settings())
+        return program([jnp.asarray(x) for x in arrays])
 
 
 def _inline(*arrays: Any, op: Op, inputs: Types, outputs: Types, lease: Any) -> list[Any]:

@@ -1,7 +1,6 @@
 """A compiled function at one signature: its trace, its program, and how a call reaches that."""
 
 import contextlib
-import copy
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -24,6 +23,7 @@ from anfgrad.options import Options
 from anfgrad.passes.pipeline import Stage
 from anfgrad.placing import placement
 from anfgrad.report import Report
+from anfgrad.tracer import reads
 from anfgrad.tracer.capture import name_of
 from anfgrad.tracer.context import settings
 from anfgrad.tracer.leaves import Template, spread
@@ -64,7 +64,9 @@ class Specialisation:
             closed = close(of_arrays, arguments.types, name_of(fn), only_tracers=False)
         self._closed = closed
         self._capture = Stage("capture", time.perf_counter() - start, closed.captured)
-        self.closed_over = frozenset(closed.touched).difference(self._passed)
+        known = reads.active.reads.parameters if reads.active.reads else set()
+        self._closed_over = known.union(closed.touched).difference(self._passed)
+        self._inspects_passed = not known.isdisjoint(self._passed)
         self.holds_tracers = any(isinstance(a.value, jax.core.Tracer) for a in closed.graph.arrays)
         self._returns_parameters = any(isinstance(x, Parameter) for x in closed.result.leaves)
         self._passed_at = [
@@ -76,6 +78,14 @@ class Specialisation:
         self._lock = threading.Lock()
         self._executions: list[Execution] = []
         self._only: Execution | None = None  # Where the signature settles every placement.
+
+    def unreplaceable(self, passed: Sequence[Parameter]) -> tuple[Parameter | None, ...]:
+        """Those that the function could tell from their stand-ins, or nothing if there are none."""
+        if self._inspects_passed:
+            return tuple(passed)
+        if self._closed_over.isdisjoint(passed):
+            return ()
+        return tuple(p if p in self._closed_over else None for p in passed)
 
     def call(self, arguments: Arguments) -> Any:
         """Within another trace, the function is one plain call."""
@@ -192,7 +202,8 @@ class Specialisation:
 
 
 def _stand_in(parameter: Parameter) -> Parameter:
-    stand_in = copy.copy(parameter)
+    stand_in = object.__new__(type(parameter))
+    vars(stand_in).update(vars(parameter))
     del stand_in.storage
     return stand_in
 

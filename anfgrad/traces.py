@@ -2,8 +2,10 @@
 
 import itertools
 import threading
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,8 +31,25 @@ class _Epoch:
     Tracing within a new value of this context misses those caches, and clears nobody's.
     """
 
-    context = jax.make_user_context(0)
-    number = 0
+    def __init__(self) -> None:
+        self._context, self._number = jax.make_user_context(0), 0
+        self._lock = threading.Lock()
+        self._guards: weakref.WeakSet[Guard] = weakref.WeakSet()
+
+    def current(self, *, is_stale: bool) -> AbstractContextManager[Any]:
+        """A cached helper may have been traced for any function, at any signature."""
+        with self._lock:
+            if is_stale or not all(guard.holds() for guard in self._guards):
+                self._number += 1
+                self._guards.clear()
+            return self._context(self._number)  # type: ignore[no-any-return]
+
+    def watch(self, guard: Guard) -> None:
+        with self._lock:
+            self._guards.add(guard)
+
+
+_epoch = _Epoch()
 
 
 @dataclass(eq=False)
@@ -85,7 +104,6 @@ class Traces:
     ) -> Trace:
         arguments.check_hashable(self._fn)
         signature = reasons.Signature(arguments)
-        _Epoch.number += bool(stale)
         if self._cache and not is_tracing():  # Within another trace, nothing is compiled.
             self._recompilations += 1
             changes = self._changes(arguments, signature, stale)
@@ -95,10 +113,12 @@ class Traces:
             recorded.add(self._fn, name_of(self._fn))
             for leaf, name in reasons.static_leaves(self._fn, arguments, signature):
                 recorded.add(leaf, name)
-            with _Epoch.context(_Epoch.number):
+            with _epoch.current(is_stale=bool(stale)):
                 specialisation = specialise()
+        if guard := recorded.guard():
+            _epoch.watch(guard)
         replaced = [trace for trace in stale if trace.is_prepared]
-        return Trace(specialisation, recorded.guard(), signature, replaced)
+        return Trace(specialisation, guard, signature, replaced)
 
     def _changes(
         self, arguments: Arguments, signature: reasons.Signature, stale: list[Trace]

@@ -13,6 +13,7 @@ from anfgrad.ir.importer import trace
 from anfgrad.ir.limits import FOR_NESTING
 from anfgrad.ir.source import here, is_users_file
 from anfgrad.ir.types import TOKEN, Type
+from anfgrad.tracer.context import capturing
 from anfgrad.tracer.control_flow import convert
 from anfgrad.tracer.leaves import Template, traced_flags
 
@@ -47,7 +48,8 @@ def capture(
     templates = []
 
     def flat(*args: Any) -> list[Any]:
-        leaves, structure = jax.tree.flatten(fn(*args[:-1]))
+        with capturing():
+            leaves, structure = jax.tree.flatten(fn(*args[:-1]))
         if only_tracers:
             holes = [isinstance(leaf, jax.core.Tracer) for leaf in leaves]
         else:

@@ -1,6 +1,8 @@
 """The JAX state around a call that decides what tracing it would give."""
 
-from collections.abc import Hashable
+import contextlib
+import contextvars
+from collections.abc import Hashable, Iterator
 
 import jax
 from jax.extend.core import find_top_trace
@@ -22,6 +24,23 @@ _SETTINGS = (
 def is_tracing() -> bool:
     """Whether any transform, ours or JAX's, is running the current code."""
     return find_top_trace(()) is not _NOT_TRACING
+
+
+_is_capturing = contextvars.ContextVar("is_capturing", default=False)
+
+
+def is_capturing() -> bool:
+    """Whether one of our transforms is running the current code, even if JAX evaluates it now."""
+    return _is_capturing.get()
+
+
+@contextlib.contextmanager
+def capturing() -> Iterator[None]:
+    token = _is_capturing.set(True)
+    try:
+        yield
+    finally:
+        _is_capturing.reset(token)
 
 
 def named_settings() -> dict[str, object]:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import operator
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,7 @@ from anfgrad.ir.carrier import carry
 from anfgrad.ir.errors import CompileError
 from anfgrad.ir.source import here
 from anfgrad.ir.types import TOKEN, Type, show
-from anfgrad.tracer.context import is_tracing
+from anfgrad.tracer.context import is_capturing, is_tracing
 from anfgrad.tracer.leaves import NUMBERS, is_array
 
 # Held from reading Parameters to writing them, so that calls from two threads lose no update.
@@ -82,6 +83,15 @@ def _plain(value: Any) -> Any:
     return value.value if isinstance(value, Parameter) else value
 
 
+def _require_outside() -> None:
+    if is_tracing():
+        raise CompileError(
+            "a Parameter is being created inside a compiled or transformed function.",
+            "Create it outside, and assign to it here.",
+            here(),
+        )
+
+
 class _PointsAtValue(type):
     """JAX names the type of an argument that it cannot take, so this puts the advice there.
 
@@ -101,12 +111,7 @@ class Parameter(metaclass=_PointsAtValue):
     __array_ufunc__ = None  # So that NumPy's operators defer to ours.
 
     def __init__(self, value: Any, name: str | None = None) -> None:
-        if is_tracing():
-            raise CompileError(
-                "a Parameter is being created inside a compiled or transformed function.",
-                "Create it outside, and assign to it here.",
-                here(),
-            )
+        _require_outside()
         array = _as_array(value)
         self.name = name
         self.storage = Storage(array.astype(array.dtype) if _is_weak(array) else array)
@@ -126,6 +131,7 @@ class Parameter(metaclass=_PointsAtValue):
         """The latest value. The array stays valid whatever is assigned later."""
         if is_tracing():
             return carry(ops.Load(self), [None], [self.type])[0]  # type: ignore[no-any-return]
+        self._require_run_time()
         with STATE_LOCK:
             if self.storage.array.is_deleted():
                 raise RuntimeError(
@@ -152,6 +158,7 @@ class Parameter(metaclass=_PointsAtValue):
         if is_tracing():
             carry(ops.Assign(self), [array, None], [TOKEN])
             return
+        self._require_run_time()
         if array.committed or self.placement:
             array = jax.device_put(array, self.placement or self.storage.array.sharding)
         with STATE_LOCK:
@@ -168,11 +175,31 @@ class Parameter(metaclass=_PointsAtValue):
     def assign_sub(self, value: Any) -> None:
         self.__isub__(value)
 
+    def __copy__(self) -> Self:
+        _require_outside()
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), storage=Storage(self.value))
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = memo[id(self)] = copy.copy(self)
+        for name in vars(self).keys() - {"storage", "type", "placement"}:
+            vars(twin)[name] = copy.deepcopy(vars(self)[name], memo)
+        return twin
+
     def __iter__(self) -> Iterator[jax.Array]:
         return iter(self.value)
 
     def __repr__(self) -> str:
         return f"Parameter({show(self.type)}{f', name={self.name!r}' if self.name else ''})"
+
+    def _require_run_time(self) -> None:
+        if is_capturing():
+            raise CompileError(
+                f"{self!r} is used under jax.ensure_compile_time_eval, which runs only once.",
+                "Use it outside that block.",
+                here(),
+            )
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise CompileError(

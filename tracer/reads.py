@@ -10,12 +10,21 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import gc
+import importlib.util
 import inspect
 import itertools
 import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator
-from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import (
+    CodeType,
+    FunctionType,
+    MappingProxyType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
 from typing import Any, TypeVar
 
 import jax
@@ -28,6 +37,7 @@ from anfgrad.tracer.control_flow.reach import instance_fields
 from anfgrad.tracer.control_flow.recompile import converted_code
 from anfgrad.tracer.control_flow.source import nested_code
 from anfgrad.tracer.guard import MISSING, Guard, Place, is_plain
+from anfgrad.tracer.parameter import Parameter
 
 T = TypeVar("T")
 
@@ -47,6 +57,8 @@ class Reads:
         self._opened: set[tuple[int, bool]] = set()
         self._functions: dict[FunctionType, None] = {}
         self.ran: set[int] = set()  # The ids of the code objects that have reported a variable.
+        # Those that it could tell from any other of their type, by identity or by an attribute.
+        self.parameters: set[Parameter] = set()
 
     def add(self, value: Any, name: str) -> None:
         """The trace has got hold of `value`, and may call it."""
@@ -58,9 +70,16 @@ class Reads:
 
     def _follow(self, value: Any, name: str, nesting: int = 0) -> None:
         """Count `value` as being from outside, with what a library may hand back from within it."""
-        if id(value) in self._outside or isinstance(value, _ARRAYS) or is_plain(value):
+        if id(value) in self._outside or isinstance(value, _ARRAYS):
+            return
+        if type(value) in (dict, set, frozenset):
+            keys = itertools.islice(value, MOST_ITEMS)
+            self.parameters.update(key for key in keys if isinstance(key, Parameter))
+        if is_plain(value):
             return
         self._outside[id(value)] = value, name
+        if issubclass(type(value), Parameter):
+            self.parameters.add(value)
         if isinstance(value, type | ModuleType) or nesting > _MOST_NESTING:
             return
         for part_name, part in itertools.islice(_parts(value, name), MOST_ITEMS):
@@ -82,6 +101,8 @@ class Reads:
             self._meet((id(function.__globals__), name), name, get, read, whole)
 
     def attribute(self, owner: Any, key: str, *, read: bool, whole: bool) -> None:
+        if issubclass(type(owner), Parameter) and key in vars(owner):
+            self._follow(owner, repr(owner))
         if id(owner) not in self._outside:
             return
         name = f"{self._outside[id(owner)][1]}.{key}"
@@ -173,8 +194,14 @@ class Reads:
             return
         self._opened.add((id(container), read))
         name = self._outside[id(container)][1]
-        if isinstance(container, collections.UserDict):
+        if isinstance(container, collections.UserDict | collections.UserList):
             self.attribute(container, "data", read=read, whole=True)
+        elif isinstance(container, collections.ChainMap):
+            self.attribute(container, "maps", read=read, whole=True)
+        elif isinstance(container, MappingProxyType):
+            (shown,) = gc.get_referents(container)
+            self._follow(shown, name)
+            self._open(shown, read)
         nnx = sys.modules.get("flax.nnx")
         if nnx and read and isinstance(container, nnx.Pytree | nnx.Variable):
             self._open_nnx(nnx, container, name)
@@ -315,6 +342,16 @@ def may_rebind(name: str, reader: Callable[[], Any]) -> None:
         active.reads.variable(reader, name, read=False, whole=False)
 
 
+def imported(module: str, names: tuple[str, ...], reader: Callable[[], Any]) -> None:
+    """An import in a function has bound this module, or these of its names."""
+    if active.reads:
+        module = importlib.util.resolve_name(module, reader.__globals__.get("__package__"))
+        if library_of(module) is None:
+            active.reads.add(sys.modules.get(module), module)
+            for name in names:
+                active.reads.attribute(sys.modules.get(module), name, read=True, whole=True)
+
+
 def with_attribute(owner: T, key: str, read: bool, whole: bool) -> T:
     if active.reads:
         active.reads.attribute(owner, key, read=read, whole=whole)
@@ -322,8 +359,12 @@ def with_attribute(owner: T, key: str, read: bool, whole: bool) -> T:
 
 
 def watching(function: Any) -> Any:
-    """What to call for `function`, so that a copy of a config counts as a read of its fields."""
+    """What to call for `function`, so that `getattr` and a copy of a config count as reads."""
     reads = active.reads
+    if reads and (function is getattr or function is hasattr):
+        return lambda owner, key, *default: function(
+            with_attribute(owner, key, True, True), key, *default
+        )
     if not (reads and type(function) is FunctionType and function in _COPIERS):
         return function
 

@@ -102,7 +102,7 @@ class Arguments:
             if leaf not in seen:
                 seen[leaf] = len(self.parameters)
                 self.parameters.append(leaf)
-            return Parameter, leaf.type, seen[leaf]
+            return type(leaf), leaf.type, seen[leaf]
         return exactly(leaf.value if isinstance(leaf, Whole) else leaf)
 
     @property

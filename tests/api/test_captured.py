@@ -4,11 +4,13 @@ import argparse
 import dataclasses
 import functools
 import logging
+import sys
 import types
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from flax import nnx
 from jax import lax
@@ -52,6 +54,7 @@ class Dotted:
         return self.entries[key]
 
 options, dotted, mapping, key = Options(), Dotted(), collections.UserDict(rate=2.0), "rate"
+chain, proxy = collections.ChainMap({}, cfg["inner"]), types.MappingProxyType(cfg["inner"])
 
 def helper(x):
     return x * rate
@@ -84,6 +87,9 @@ READS = {
 }
 ONLY_WITH_SOURCE = {
     "x * getattr(args, 'new', 2.0)": "args.new = 3.0",
+    "x * getattr(args, key)": "args.rate = 3.0",
+    "x * chain['rate']": "cfg['inner']['rate'] = 3.0",
+    "x * proxy['rate']": "cfg['inner']['rate'] = 3.0",
     "x * cfg[key]": "cfg['rate'] = 3.0",
     "x * dotted.rate": "cfg['rate'] = 3.0",
     "x * dotted['rate']": "cfg['rate'] = 3.0",
@@ -126,6 +132,36 @@ def test_callee_whose_trace_was_cached_earlier(callee, tmp_path):
     assert step(X) == 2
     names["rate"] = 3.0
     assert step(X) == 3
+
+
+@pytest.mark.parametrize("callee", ["jitted(x[0])", "lax.scan(body, x[0], length=1)[0]"])
+def test_cached_callee_at_a_new_signature_and_in_another_function(callee, tmp_path):
+    names = script(tmp_path, f"def f(x):\n    return {callee}\n")
+    step = ag.compile(names["f"], interpret=True)
+    assert step(np.ones(1)) == 2
+    names["rate"] = 3.0
+    assert step(np.ones(2)) == 3
+    names["rate"] = 4.0
+    assert ag.compile(names["f"], interpret=True)(np.ones(2)) == 4
+
+
+def test_import_within_the_function(monkeypatch):
+    module = types.ModuleType("my_settings")
+    monkeypatch.setitem(sys.modules, "my_settings", module)
+    module.rate = module.shift = 2.0
+
+    @ag.compile(interpret=True)
+    def f(x):
+        import my_settings
+        from my_settings import rate
+
+        return x * rate + my_settings.shift
+
+    assert f(X) == 4
+    module.rate = 3.0
+    assert f(X) == 5
+    module.shift = 3.0
+    assert f(X) == 6
 
 
 def test_loop_that_changes_what_was_never_read(tmp_path):

@@ -1,5 +1,9 @@
 """Our transforms inside and outside JAX's, and under the libraries that people train with."""
 
+import copy
+import operator
+import pickle
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -134,3 +138,21 @@ def test_equinox_module_needs_no_filter():
     expected = train(eqx.filter_jit, step_by(eqx.filter_value_and_grad), model)
     assert type(found[0].layers[2].p) is float
     assert_trees_close(*(eqx.filter(tree, eqx.is_array) for tree in (found, expected)))
+
+
+def test_disable_jit_runs_plain_python():
+    seen = []
+
+    @ag.compile
+    def slope(x):
+        seen.append(x)
+        return ag.grad(lambda x: x * x if x > 0 else x)(x)
+
+    assert slope(3.0) == 6
+    with jax.disable_jit():
+        assert (slope(4.0), seen[-1]) == (8, 4.0)
+
+
+def test_a_compiled_function_can_be_copied_and_pickled():
+    negate = ag.compile(operator.neg, interpret=True)
+    assert copy.deepcopy(negate)(1) == pickle.loads(pickle.dumps(negate))(1) == -1

@@ -344,3 +344,28 @@ def test_a_hundred_ifs_give_a_program_of_linear_size(tmp_path, action):
         return count_equations(jax.make_jaxpr(convert(f))(1.0).jaxpr)
 
     assert size(100) <= 5.5 * size(20)
+
+
+def factorial(n):
+    product = 1
+    for k in range(1, n + 1):
+        product *= k  # here
+    return product
+
+
+def tripled(n):
+    value = 1
+    for _ in range(2 * n - 6):
+        value = 3 * value + 1  # here
+    return value
+
+
+def power_of_two(n):
+    return 2 ** (30 if n < 13 else 31)  # here
+
+
+@pytest.mark.parametrize("function", [factorial, tripled, power_of_two])
+def test_a_python_int_never_wraps_around_in_a_product(function):
+    compiled = staged(function)
+    assert compiled(12) == function(12)
+    assert f"{marked_line(function)}: A traced Python int" in failure_at_run_time(compiled, 13)

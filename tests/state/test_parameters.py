@@ -1,5 +1,6 @@
 """Parameters have the effects that they have in plain Python."""
 
+import copy
 import functools
 import inspect
 import re
@@ -317,3 +318,32 @@ def test_sink_and_vjp_write_once():
     assert outs.tolist() == [3, 9]
     value, pullback = ag.vjp(lambda x: total.assign(total * x) or total * x, 2.0)
     assert_allclose([value, *pullback(1.0), *pullback(2.0), total.value], [36, 36, 72, 18])
+
+
+def test_a_passed_parameter_keeps_its_name_and_identity():
+    w, bias, held = ag.Parameter(1.0, "w"), ag.Parameter(1.0, "bias"), ag.Parameter(1.0, "w")
+    frozen = {held}
+    for is_decayed in (lambda p: p.name != "bias", lambda p: p not in frozen, lambda p: p is w):
+        decay = ag.compile(lambda p, test=is_decayed: p * test(p), interpret=True)
+        assert [decay(p) for p in (w, bias, held)] == [is_decayed(p) for p in (w, bias, held)]
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+def test_a_copy_is_a_parameter_of_its_own(duplicate):
+    p = ag.Parameter(jax.device_put(1.0, jax.devices()[0]))
+    step = ag.compile(lambda: p.assign_add(1))
+    step()
+    twin = duplicate(p)
+    step()
+    assert (p.value, twin.value) == (3, 2)
+
+
+def test_a_parameter_is_never_a_compile_time_constant():
+    p = ag.Parameter(1.0)
+
+    def f():
+        with jax.ensure_compile_time_eval():
+            return p.value
+
+    with pytest.raises(ag.CompileError, match="runs only once"):
+        ag.compile(f)()

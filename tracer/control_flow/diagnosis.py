@@ -48,8 +48,8 @@ def diagnose(error: Exception, session: Session) -> CompileError | None:
     return CompileError(
         f"`{text}` needs the truth of a traced value, where that cannot be staged: around a yield,"
         " in a function that uses locals() or eval(), in a comprehension's filter, a match or a"
-        " class body, before a := in the same expression, or inside a call such as any() or"
-        " sorted().",
+        " class body, before a := in the same expression, in an `in` test, or inside a call such as"
+        " any() or sorted().",
         "Move the condition into a plain if statement, or use jnp.where, jnp.any or jnp.all.",
         where,
     )

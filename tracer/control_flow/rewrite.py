@@ -265,7 +265,23 @@ class Rewriter(ExpressionRewriter):
         name = node.target.id
         adds = ast.Constant(isinstance(node.op, ast.Add | ast.Sub))
         current = self.runtime("updated", ast.Constant(name), load(name), adds)
+        if isinstance(node.op, ast.Mult):
+            factor = self.runtime("factor", self.site(node), load(name), node.value)
+            node.value = placed(factor, node.value)
         return [placed(assign(name, current), node), node]
+
+    def visit_Import(self, node: ast.Import) -> list[ast.stmt]:
+        bound = (a.name if a.asname else a.name.partition(".")[0] for a in node.names)
+        return [node, *(self._imported(node, module) for module in bound)]
+
+    def visit_ImportFrom(self, node: ast.ImportFrom) -> list[ast.stmt]:
+        module = "." * node.level + (node.module or "")
+        return [node, self._imported(node, module, *(alias.name for alias in node.names))]
+
+    def _imported(self, at: ast.stmt, module: str, *names: str) -> ast.stmt:
+        listed = ast.Tuple([ast.Constant(name) for name in names], ast.Load())
+        report = self.runtime("imported", ast.Constant(module), listed, thunk(ast.Constant(None)))
+        return placed(ast.Expr(report), at)
 
     def visit_Assert(self, node: ast.Assert) -> ast.AST:
         if not self._can_defer([node.msg] if node.msg else []):

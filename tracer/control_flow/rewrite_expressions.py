@@ -33,6 +33,7 @@ class ExpressionRewriter(ast.NodeTransformer):
         self.file, self.scope = file, scope
         self.outer_names = outer_names  # The function's globals and closure variables.
         self.sites: dict[str, Site] = {}  # By the string constant that holds each one's place.
+        self._assigned: set[str] = set()  # By the assignment in hand.
 
     def runtime(self, name: str, *arguments: ast.expr) -> ast.Call:
         return call(ast.Attribute(ast.Constant(RUNTIME), name, ast.Load()), *arguments)
@@ -80,10 +81,21 @@ class ExpressionRewriter(ast.NodeTransformer):
         node.operand = self._through("number", node.operand)
         return node
 
+    def visit_Assign(self, node: ast.Assign) -> ast.AST:
+        self._assigned = syntax.bound_names([node])
+        self.generic_visit(node)
+        self._assigned = set()
+        return node
+
     def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
         if isinstance(node.op, ast.Add | ast.Sub | ast.Mult):
+            names = {side.id for side in (node.left, node.right) if isinstance(side, ast.Name)}
             node.left, node.right = self._through("number", node.left), self.visit(node.right)
-            return node
+            if not isinstance(node.op, ast.Mult) or names.isdisjoint(self._assigned):
+                return node
+            factor = self.runtime("factor", self.site(node), load(_LEFT), load(_RIGHT))
+            product = ast.BinOp(load(_LEFT), node.op, factor)
+            return placed(_applied(product, node.left, node.right), node)
         self.generic_visit(node)
         if isinstance(node.op, ast.BitAnd | ast.BitOr | ast.BitXor):
             operation = self._like_operands(ast.BinOp(load(_LEFT), node.op, load(_RIGHT)))
@@ -168,11 +180,6 @@ class ExpressionRewriter(ast.NodeTransformer):
             case ast.Call(func=ast.Name("type"), args=[ast.Name() as name]):
                 checked = self.runtime("inspected", ast.Constant("type()"), self.visit(name))
                 node.args = [placed(checked, name)]
-            case ast.Call(
-                func=ast.Name("getattr" | "hasattr"), args=[of, ast.Constant(str(key)), *_]
-            ) if not isinstance(of, ast.Starred):
-                owner = self.runtime("reach", self._owner("with_attribute", of, key, True, True))
-                node.args = [placed(owner, of), *(self._through("reach", x) for x in node.args[1:])]
             case ast.Call(func=ast.Name("vars"), args=[ast.Name() | ast.Attribute() as of]):
                 node.args = [self._owner("with_attribute", of, "__dict__", True, True)]
             case ast.Call(func=ast.Name("print") | ast.Attribute(ast.Name(), "print")):

@@ -3,6 +3,7 @@
 import builtins
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -28,13 +29,14 @@ from anfgrad.tracer.control_flow.session import (
     under_traced_condition,
 )
 from anfgrad.tracer.control_flow.stand_ins import Tracer, like_operands, number
-from anfgrad.tracer.reads import may_rebind, outer, watching, with_attribute, with_item
+from anfgrad.tracer.reads import imported, may_rebind, outer, watching, with_attribute, with_item
 
 __all__ = [
     "endless_loop",
     "field",
     "for_loop",
     "formatted",
+    "imported",
     "iterated",
     "like_operands",
     "may_rebind",
@@ -177,7 +179,24 @@ def power(site: Site, base: Any, exponent: Any) -> Any:
     if _is_traced_int(exponent) and (type(base) is int or _is_traced_int(base)):
         message = "A traced int is a negative power here. Make the base a float, as in 2.0."
         check_at_run_time(site, exponent >= 0, lambda: message)
+        _check_fits(site, operator.pow, base, exponent)
     return base**exponent
+
+
+def factor(site: Site, left: Any, right: Any) -> Any:
+    """The right side of a product that feeds itself, as in `n *= k`, and so may grow fast."""
+    if _is_traced_int(left) or _is_traced_int(right):
+        _check_fits(site, operator.mul, left, right)
+    return right
+
+
+def _check_fits(site: Site, operation: Callable[[Any, Any], Any], *operands: Any) -> None:
+    """Python's ints grow, where a traced one would wrap around."""
+    if all(type(x) is int or (_is_traced_int(x) and x.weak_type) for x in operands):
+        dtype = jnp.result_type(*operands)
+        estimate = operation(*(1.0 * abs(operand) for operand in operands))
+        message = f"A traced Python int outgrows {dtype} here. Start from a float, as in 1.0."
+        check_at_run_time(site, estimate < (1 - 1e-5) * jnp.iinfo(dtype).max, lambda: message)
 
 
 def _is_traced_int(value: Any) -> bool:

@@ -16,7 +16,7 @@ from anfgrad.ir.cost import Machine
 from anfgrad.ir.errors import CompileError, MemoryBudgetError
 from anfgrad.ir.graph import Atom, Graph
 from anfgrad.ir.source import here
-from anfgrad.ir.types import TOKEN, is_array
+from anfgrad.ir.types import TOKEN
 from anfgrad.parallel import Parallel
 from anfgrad.passes.parallel.dimensions import Dimensions
 from anfgrad.passes.parallel.layout import (
@@ -51,7 +51,8 @@ class Distribution:
 
     def __str__(self) -> str:
         peak = show_bytes(self._schedule.peak_bytes)
-        buckets = f", with gradients in {len(self.buckets)} buckets" if self.buckets else ""
+        count = len(self.buckets)
+        buckets = f", with gradients in {count} bucket{'s' * (count > 1)}" if count else ""
         return (
             f"{self._description}\n"
             f"each device holds {show_bytes(self.state_bytes)} of weights and state, "
@@ -165,7 +166,7 @@ def _no_room(searches: Mapping[Layout, Search]) -> MemoryBudgetError:
 
 def _described(layout: Layout, program: Program) -> Program:
     strategy = layout.strategy
-    state = [x for x in layout.stored if x not in layout.batch_axes and is_array(x.type)]
+    state = [x for x in layout.stored if x not in layout.batch_axes]
     distribution = Distribution(
         dict(zip(strategy.mesh.axis_names, strategy.roles, strict=True)),
         sum(map(layout.bytes_on_a_device, state)),

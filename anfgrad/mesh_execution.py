@@ -1,6 +1,8 @@
 """A trace, compiled for a mesh. The program says where its inputs go, and each call moves them."""
 
 import dataclasses
+import math
+import operator
 import zlib
 from collections.abc import Sequence
 from typing import Any
@@ -19,9 +21,11 @@ from anfgrad.execution import Execution
 from anfgrad.ir.errors import CompileError
 from anfgrad.ir.graph import Graph
 from anfgrad.ir.source import here
+from anfgrad.ir.types import Type
 from anfgrad.mesh_arguments import MeshArguments, process_count
 from anfgrad.options import Options
 from anfgrad.parallel import Parallel
+from anfgrad.passes.parallel.layout import read_spec
 from anfgrad.placing import constraint, on_mesh, placed_on_mesh, relabelled
 from anfgrad.tracer.parameter import Parameter
 from anfgrad.tracer.signature import Arguments
@@ -46,6 +50,10 @@ class MeshExecution(Execution):
             for sharding, is_asked in zip(boundary.in_shardings, [False] * count + self._is_asked)
         ]
         outs = [s and self._named(s) for s in boundary.out_shardings]
+        for sharding, type, name in zip(asked[count:], arguments.types, names, strict=True):
+            _check_fits(sharding, type, f"`{name}`")
+        for sharding, type in zip(outs, boundary.result_types, strict=True):
+            _check_fits(sharding, type, "a result")
         boundary = dataclasses.replace(boundary, in_shardings=asked, out_shardings=outs, mesh=mesh)
         super().__init__(closed, boundary, options, kernels)
         self._batch = {
@@ -125,6 +133,19 @@ class MeshExecution(Execution):
             )
         )
         return given if in_use else auto
+
+
+def _check_fits(sharding: Any, type: Type, name: str) -> None:
+    if sharding is None:
+        return
+    spec, sizes = read_spec(sharding.spec, len(type.shape)), sharding.mesh.shape
+    parts = tuple(math.prod(sizes[axis] for axis in axes) for axes in spec)
+    if len(parts) > len(type.shape) or any(map(operator.mod, type.shape, parts)):
+        raise CompileError(
+            f"{name} has shape {type.shape}, which {sharding.spec} cannot cut in {parts} parts.",
+            "Split only axes that divide, or give None to leave it to the strategy.",
+            here(),
+        )
 
 
 def _check_processes_agree(graph: Graph) -> None:

@@ -40,9 +40,16 @@ class Parallel:
             )
         if not isinstance(bucket_bytes, int | float) or not bucket_bytes >= 0:
             _refuse(f"`bucket_bytes` is {bucket_bytes!r}.", "Give a number of bytes.")
+        if not isinstance(batch_axis, int):
+            _refuse(f"`batch_axis` is {batch_axis!r}.", "Give one axis, for all of the batch.")
         self.mesh, self.strategy = mesh, _for_each_axis(strategy, mesh)
-        is_one = isinstance(batch_argnums, int)
-        self.batch_argnums: tuple[int, ...] = (batch_argnums,) if is_one else tuple(batch_argnums)  # type: ignore[arg-type, assignment]
+        numbers = batch_argnums if isinstance(batch_argnums, Iterable) else (batch_argnums,)
+        self.batch_argnums = tuple(numbers)
+        if not all(isinstance(number, int) for number in self.batch_argnums):
+            _refuse(
+                f"`batch_argnums` is {batch_argnums!r}.",
+                "Give the positions of the arguments that hold the batch, or () if none does.",
+            )
         self.batch_axis, self.bucket_bytes = batch_axis, bucket_bytes
         # The passes choose shardings after tracing, so they cannot be part of its types.
         self.auto_mesh = Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.shape))

@@ -97,11 +97,13 @@ def _sum(
 ) -> list[Any]:
     """Each device gets its own slice along `axes` from the mesh axes `over`, or else the whole."""
     count = strategy.count(over)
+
+    def sliced(x: Any, axis: int) -> Any:
+        shape = (*x.shape[:axis], count, x.shape[axis] // count, *x.shape[axis + 1 :])
+        return jnp.moveaxis(x.reshape(shape), axis, 0)
+
     blocks = [
-        x[None]
-        if axis is None
-        else jnp.moveaxis(x.reshape(*x.shape[:axis], count, -1, *x.shape[axis + 1 :]), axis, 0)
-        for x, axis in zip(parts, axes, strict=True)
+        x[None] if axis is None else sliced(x, axis) for x, axis in zip(parts, axes, strict=True)
     ]
     rows = [block.reshape(count, -1) for block in blocks]
     message = jnp.concatenate(rows, axis=1)

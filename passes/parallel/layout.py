@@ -52,7 +52,8 @@ def partition_spec(spec: Spec) -> PartitionSpec:
 
 
 def read_spec(given: PartitionSpec, rank: int) -> Spec:
-    entries = [(entry,) if isinstance(entry, str) else tuple(entry or ()) for entry in given]
+    named = [entry if isinstance(entry, str | tuple) else () for entry in given]
+    entries = [(entry,) if isinstance(entry, str) else entry for entry in named]
     return (*entries, *[()] * (rank - len(entries)))
 
 

@@ -1,11 +1,20 @@
+import functools
+
 import jax
 import numpy as np
 import optax
 from jax.sharding import AxisType
 
 import anfgrad as ag
+from benchmarks import workloads
 
 OPTIMIZER = optax.chain(optax.clip_by_global_norm(1.0), optax.sgd(0.1, momentum=0.9))
+MODELS = {
+    "gpt": lambda: workloads.gpt(layers=3, width=32, heads=4, length=6, batch=8, vocab=40),
+    "resnet": lambda: workloads.resnet(blocks=1, widths=(8,), batch=8),
+    "lstm": lambda: workloads.lstm(length=5, width=16, batch=8, features=8),
+    "mlp": lambda: workloads.mlp((16, 32, 8)),
+}
 
 
 def mesh_of(*shape, explicit=False):
@@ -37,6 +46,12 @@ def train(step, workload, steps=10):
 
 def train_with_jax(workload, steps=10):
     return train(jax.jit(training_step(workload.loss, grad=jax.value_and_grad)), workload, steps)
+
+
+@functools.cache
+def model_and_reference(name):
+    model = MODELS[name]()
+    return model, train_with_jax(model)
 
 
 def assert_close(found, expected):

@@ -16,6 +16,7 @@ from tests.parallel.support import (
     OPTIMIZER,
     assert_close,
     mesh_of,
+    model_and_reference,
     on_mesh,
     train,
     train_with_jax,
@@ -32,7 +33,14 @@ def spread(fn, strategy, batch_argnums=0, **options):
 
 
 def test_budget_holds_on_each_device_with_shared_kernels():
-    model = workloads.gpt(layers=4, width=32, heads=2, length=64, batch=8, vocab=40)
+    def loss(weights, x):
+        for up, down in weights:
+            x = x + jnp.tanh(jnp.tanh(x @ up) @ down)
+        return (x**2).mean()
+
+    weights, x = np.split(np.random.default_rng(0).normal(size=(16 + 32, 64, 64)) / 8, [16])
+    weights = [tuple(pair) for pair in weights.astype(np.float32).reshape(8, 2, 64, 64)]
+    model = workloads.Workload(loss, weights, x.astype(np.float32).reshape(-1, 64))
     args = model.params, OPTIMIZER.init(model.params), model.batch
     free = on_mesh(model.loss, mesh_of(4), "fsdp").explain(*args)
     budget = int(0.8 * free.peak_bytes)
@@ -112,12 +120,12 @@ def test_sink_runs_on_the_steps_mesh():
 
 
 def test_explicit_mesh_gives_results_on_itself_where_the_caller_uses_it():
-    model, mesh = workloads.mlp(), mesh_of(4, explicit=True)
-    step, reference = on_mesh(model.loss, mesh, "fsdp"), train_with_jax(model, 2)
-    params, _ = train(step, model, 2)
-    assert_close(model.loss(params, model.batch), model.loss(reference[0], model.batch))
+    (model, reference), mesh = model_and_reference("mlp"), mesh_of(4, explicit=True)
+    step, loss = on_mesh(model.loss, mesh, "fsdp"), jax.jit(model.loss)
+    params, _ = train(step, model)
+    assert_close(loss(params, model.batch), loss(reference[0], model.batch))
     with jax.set_mesh(mesh):
-        found = train(step, model, 2)
+        found = train(step, model)
         assert_close(found[1][1] + 1, np.asarray(reference[1][1]) + 1)
     assert found[0][0]["w"].sharding.mesh == mesh
     assert_close(found, reference)
@@ -158,15 +166,14 @@ def test_without_parallel_shard_map_and_its_collectives_are_differentiated(expli
 
 @pytest.mark.parametrize("explicit", [False, True])
 def test_without_parallel_sharded_arguments_train(explicit):
-    model, mesh = workloads.mlp(), mesh_of(4, explicit=explicit)
-    reference = train_with_jax(model, 2)
+    (model, reference), mesh = model_and_reference("mlp"), mesh_of(4, explicit=explicit)
     model = model._replace(
         params=jax.device_put(model.params, NamedSharding(mesh, P())),
         batch=jax.device_put(model.batch, NamedSharding(mesh, P("a"))),
     )
 
     with jax.set_mesh(mesh):
-        assert_close(train(ag.compile(training_step(model.loss)), model, 2), reference)
+        assert_close(train(ag.compile(training_step(model.loss)), model), reference)
 
 
 @pytest.mark.parametrize(
@@ -182,6 +189,32 @@ def test_unknown_strategy_or_axis_is_refused(strategy, message):
         ag.Parallel(mesh_of(2, 2), strategy, batch_argnums=0)
 
 
+@pytest.mark.parametrize(
+    "option", [{"batch_argnums": None}, {"batch_argnums": "x"}, {"batch_axis": (0, 1)}]
+)
+def test_batch_that_is_not_given_by_numbers_is_refused(option):
+    with pytest.raises(ag.CompileError, match=f"test_features.py:.*`{next(iter(option))}` is"):
+        ag.Parallel(mesh_of(4), **{"batch_argnums": 0, **option})
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        ({"in_shardings": (P(None, "a"), None)}, r"`w` has shape \(16, 3\).* \(1, 4\) parts"),
+        ({"in_shardings": (P(None, None, "a"), None)}, r"`w` has shape \(16, 3\)"),
+        ({"out_shardings": P(None, "a")}, r"a result has shape \(8, 3\)"),
+    ],
+)
+def test_users_sharding_that_does_not_fit_is_refused(option, message):
+    with pytest.raises(ag.CompileError, match=f"test_features.py:.*{message}"):
+        spread(lambda w, x: x @ w, "fsdp", 1, **option)(X.T[:, :3], X)
+
+
+def test_empty_weight_has_an_empty_gradient():
+    gradient = ag.grad(lambda w, x: jnp.sin(x[:, :0] @ w).sum())
+    assert spread(gradient, "fsdp", 1)(X[:0], X).shape == (0, 16)
+
+
 @pytest.mark.parametrize("strategy", ["data", "auto"])
 def test_batch_that_does_not_divide_is_refused_and_the_step_still_works(strategy):
     f = spread(lambda batch: (batch["x"] @ W).sum(), strategy)
@@ -191,8 +224,8 @@ def test_batch_that_does_not_divide_is_refused_and_the_step_still_works(strategy
 
 
 def test_mesh_with_no_room_for_the_weights_is_refused_with_a_budget_that_works():
-    model = workloads.mlp()
+    model, reference = model_and_reference("mlp")
     with pytest.raises(ag.MemoryBudgetError, match='no room for the weights.*"fsdp"') as refusal:
-        train(on_mesh(model.loss, mesh_of(4), "data", memory_budget="100KiB"), model)
+        train(on_mesh(model.loss, mesh_of(4), "data", memory_budget="4KiB"), model)
     step = on_mesh(model.loss, mesh_of(4), "data", memory_budget=refusal.value.minimum_bytes)
-    assert_close(train(step, model, 1), train_with_jax(model, 1))
+    assert_close(train(step, model), reference)

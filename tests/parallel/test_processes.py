@@ -6,8 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks import workloads
-from tests.parallel.support import assert_close, train_with_jax
+from tests.parallel.support import assert_close, model_and_reference
 
 
 def test_two_processes_match_one_and_the_survivor_fails_when_its_peer_dies():
@@ -28,7 +27,7 @@ def test_two_processes_match_one_and_the_survivor_fails_when_its_peer_dies():
     finally:
         for worker in workers:
             worker.kill()
-    _, expected = train_with_jax(workloads.mlp())
+    _, (_, expected) = model_and_reference("mlp")
     for out, err in outputs:
         losses = [json.loads(line) for line in out.splitlines() if line[:2].strip("[").isdigit()]
         assert len(losses) == 3, err

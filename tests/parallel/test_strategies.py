@@ -6,6 +6,7 @@ import re
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 from jax.sharding import NamedSharding
@@ -20,23 +21,20 @@ from tests.parallel.support import (
     assert_close,
     bytes_on_one_device,
     mesh_of,
+    model_and_reference,
     on_mesh,
     train,
-    train_with_jax,
 )
-
-MODELS = {
-    "gpt": lambda: workloads.gpt(layers=3, width=32, heads=4, length=6, batch=8, vocab=40),
-    "resnet": lambda: workloads.resnet(blocks=1, widths=(8,), batch=8),
-    "lstm": lambda: workloads.lstm(length=5, width=16, batch=8, features=8),
-    "mlp": workloads.mlp,
-}
 
 
 @functools.cache
-def model_and_reference(name):
-    model = MODELS[name]()
-    return model, train_with_jax(model)
+def shared_step(name, shape, *roles):
+    parallel = {
+        "batch_axis": int(name == "lstm"),
+        "bucket_bytes": 2**10 if name == "mlp" else 2**14,
+    }
+    loss = model_and_reference(name)[0].loss
+    return on_mesh(loss, mesh_of(*shape), dict(zip("ab", roles)), parallel=parallel)
 
 
 def explained(step, model, optimizer=OPTIMIZER):
@@ -44,28 +42,26 @@ def explained(step, model, optimizer=OPTIMIZER):
 
 
 @pytest.mark.parametrize(
-    ("name", "shape", "strategy"),
+    ("name", "shape", "roles"),
     [
         ("gpt", (4,), "data"),
         ("gpt", (8,), "fsdp"),
-        ("gpt", (2, 4), {"a": "fsdp", "b": "tensor"}),
+        ("gpt", (2, 4), "fsdp tensor"),
         ("resnet", (4,), "data"),
         ("lstm", (4,), "fsdp"),
         ("mlp", (4,), "tensor"),
         ("mlp", (8,), "auto"),
-        ("mlp", (2, 4), {"a": "data", "b": "fsdp"}),
-        ("mlp", (2, 2), {"a": "tensor", "b": "data"}),
+        ("mlp", (2, 4), "data fsdp"),
+        ("mlp", (2, 2), "tensor data"),
     ],
 )
-def test_ten_steps_match_one_device(name, shape, strategy):
+def test_ten_steps_match_one_device(name, shape, roles):
     model, reference = model_and_reference(name)
-    parallel = {"batch_axis": int(name == "lstm"), "bucket_bytes": 2**14}
-    step = on_mesh(model.loss, mesh_of(*shape), strategy, parallel=parallel)
-    assert_close(train(step, model), reference)
+    assert_close(train(shared_step(name, shape, *roles.split()), model), reference)
 
 
 def test_fsdp_holds_an_eighth_and_its_next_call_neither_moves_nor_compiles():
-    model, adam = workloads.mlp(), optax.adam(1e-3)
+    model, adam = workloads.mlp((16, 32, 8)), optax.adam(1e-3)
     step = on_mesh(model.loss, mesh_of(8), "fsdp", adam, donate_argnums=(0, 1))
     first = model.params, adam.init(model.params)
     whole = bytes_on_one_device(first)
@@ -81,17 +77,21 @@ def test_fsdp_holds_an_eighth_and_its_next_call_neither_moves_nor_compiles():
 
 
 def test_weight_that_does_not_divide_stays_replicated():
-    model = workloads.mlp(sizes=(7, 16, 9, 3))
-    report = explained(on_mesh(model.loss, mesh_of(4), "fsdp"), model)
-    specs = [layer["w"].spec for layer in report.in_shardings[0]]
+    weights = [np.ones(shape, np.float32) for shape in itertools.pairwise((7, 16, 9, 3))]
+    step = ag.compile(
+        lambda weights, x: functools.reduce(jnp.matmul, weights, x),
+        parallel=ag.Parallel(mesh_of(4), "fsdp", batch_argnums=1),
+    )
+    report = step.explain(weights, np.ones((8, 7), np.float32))
+    specs = [sharding.spec for sharding in report.in_shardings[0]]
     assert specs == [P(None, "a"), P("a"), P()]
 
 
 def test_tensor_splits_heads_and_hidden_units_and_not_the_residual_stream():
-    model = MODELS["gpt"]()
-    block = explained(on_mesh(model.loss, mesh_of(4), "tensor"), model).in_shardings[0]["blocks"][1]
+    step, (model, _) = shared_step("gpt", (2, 4), "fsdp", "tensor"), model_and_reference("gpt")
+    block = explained(step, model).in_shardings[0]["blocks"][1]
     specs = {name: block[name]["w"].spec for name in ("qkv", "out", "up", "down")}
-    assert specs == {"qkv": P(None, "a"), "out": P("a"), "up": P(None, "a"), "down": P("a")}
+    assert specs == {"qkv": P("a", "b"), "out": P("b", "a"), "up": P("a", "b"), "down": P("b", "a")}
 
 
 def test_auto_replicates_what_fits_and_shards_what_does_not():
@@ -110,7 +110,7 @@ def test_auto_replicates_what_fits_and_shards_what_does_not():
 
 def test_users_sharding_is_kept_and_the_optimizer_state_follows_it():
     (model, reference), mesh = model_and_reference("mlp"), mesh_of(4)
-    step = on_mesh(model.loss, mesh, "data")
+    step = shared_step("mlp", (4,), "data")
     assert explained(step, model).in_shardings[0][1]["w"].is_fully_replicated
     theirs = NamedSharding(mesh, P(None, "a"))
     params = jax.tree.map(lambda x: x, model.params)
@@ -121,8 +121,8 @@ def test_users_sharding_is_kept_and_the_optimizer_state_follows_it():
 
 
 def test_data_parallelism_sends_each_gradient_once():
-    model = workloads.mlp()
-    report = explained(on_mesh(model.loss, mesh_of(8), "data"), model)
+    model, _ = model_and_reference("mlp")
+    report = explained(shared_step("mlp", (4,), "data"), model)
     weights = bytes_on_one_device(model.params)
     assert report.distribution.communicated_bytes == pytest.approx(2 * weights, rel=0.01)
 
@@ -154,9 +154,11 @@ def reductions(lowered):
 def test_buckets_follow_the_backward_pass_and_start_before_it_ends():
     sizes = (8, 16, 32, 64, 4)
     model = workloads.mlp(sizes)
-    step = on_mesh(model.loss, mesh_of(4), "data", parallel={"bucket_bytes": 4 * 2500})
+    parallel = ag.Parallel(mesh_of(4), "data", batch_argnums=1, bucket_bytes=4 * 2500)
     with xla_compilations() as lowered:
-        explained(step, model)
+        ag.compile(ag.value_and_grad(model.loss), parallel=parallel).explain(
+            model.params, model.batch
+        )
     order = reductions(lowered)
     layers = [a * b + b for a, b in itertools.pairwise(sizes)]
     buckets = [entry for entry in order if entry != "dot"]

@@ -10,6 +10,7 @@ import numpy as np
 
 def main(port, index):
     jax.config.update("jax_num_cpu_devices", 2)
+    jax.config.update("jax_disable_most_optimizations", True)
     address = f"127.0.0.1:{port}"
     jax.distributed.initialize(
         address,
@@ -20,10 +21,9 @@ def main(port, index):
         heartbeat_timeout_seconds=10,
         shutdown_timeout_seconds=1,
     )
-    from benchmarks import workloads
-    from tests.parallel.support import mesh_of, on_mesh, train
+    from tests.parallel.support import MODELS, mesh_of, on_mesh, train
 
-    model = workloads.mlp()
+    model = MODELS["mlp"]()
     own = jax.tree.map(lambda x: np.split(np.asarray(x), 2)[index], model.batch)
     model = model._replace(batch=own)
     for strategy in ("data", "fsdp", "tensor"):

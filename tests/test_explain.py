@@ -120,6 +120,26 @@ def test_bytes_are_those_of_one_device():
     assert sum(report.memory.values()) == report.peak_bytes
 
 
+def test_sharded_argument_that_is_never_read_counts_one_shard():
+    mesh = jax.make_mesh((8,), ("rows",), (jax.sharding.AxisType.Auto,))
+    x = X.update(sharding=NamedSharding(mesh, PartitionSpec("rows")))
+    report = ag.compile(lambda x, unread: -x).explain(x, x)
+    assert report.memory["other arguments"] == 2 * ACTIVATION // 8
+    assert sum(report.memory.values()) == report.peak_bytes
+
+
+def test_step_that_writes_a_ref():
+    total = jax.new_ref(jnp.zeros(W.shape))
+
+    def step(w):
+        total[...] += w
+        return -w
+
+    report = ag.compile(step).explain(W)
+    assert report.memory["other arguments"] == report.memory["results"] == WEIGHT
+    assert sum(report.memory.values()) == report.peak_bytes
+
+
 @pytest.mark.parametrize("args", [(), (X,), (f32(0),)])
 def test_step_that_computes_nothing(args, tmp_path):
     report = ag.compile(lambda *args: args).explain(*args)
@@ -285,5 +305,5 @@ def test_names_and_source_stay_text(tmp_path):
         assert "evil" not in {tag for tag, _ in page.elements}
         for text in (f"{HOSTILE}: peak", f"def {HOSTILE}(", f"# {HOSTILE}", "<evil>&.py:2"):
             assert text in page.text
-        assert f"1 Parameter: {HOSTILE}" in page.text and "batch[" in page.text
+        assert f"1 Parameter{HOSTILE}" in page.text and "batch[" in page.text
     assert all(row.isprintable() for row in str(report).split("\n"))

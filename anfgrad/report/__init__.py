@@ -29,16 +29,16 @@ class Report:
         closed: Closed,
         program: Program,
         stages: Sequence[Stage],
-        names: Sequence[str] = (),
-        in_shardings: Any = None,
-        unplanned: Callable[[], Program] | None = None,
+        names: Sequence[str],
+        in_shardings: Any,
+        unplanned: Callable[[], Program],
     ) -> None:
         self._closed, self._program, self._names = closed, program, names
         self._compile_unplanned = unplanned
         self._residuals = Residuals(program.costs)
         self.stages = list(stages)
         self.in_shardings = in_shardings
-        self.distribution = getattr(program, "distribution", None)
+        self.distribution = program.distribution
         self.peak_bytes = program.schedule.peak_bytes
         self.xla_seconds = program.xla_seconds
         self.executables = len({launch.kernel for launch in program.schedule.launches})
@@ -73,8 +73,7 @@ class Report:
 
     @functools.cached_property
     def _unplanned(self) -> Program | None:
-        compile = self._compile_unplanned
-        return compile() if compile and self._program.budget is not None else None
+        return None if self._program.budget is None else self._compile_unplanned()
 
     @functools.cached_property
     def _roles(self) -> list[str]:
@@ -96,7 +95,7 @@ class Report:
     def _sections(self) -> list[list[sections.Section]]:
         """In groups, which the text sets apart. A section with nothing to say is left out."""
         program, members = self._program, defaultdict(list)
-        for role, name in zip(self._roles, self._names, strict=False):
+        for role, name in zip(self._roles, self._names, strict=True):
             members[role].append(name)
         trade, *plan = sections.plan(program, self._unplanned, self._residuals)
         launches = len(program.schedule.launches)

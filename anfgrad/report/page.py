@@ -73,8 +73,10 @@ class _Sources:
             yield f"<h2>{escape(path)}</h2><pre>"
             for n in sorted(shown):
                 kinds = ["linked" * (n in linked), "gap" * (n - 1 not in shown)]
-                yield f'<span id="f{file}-{n}" class="{" ".join(kinds).strip()}">'
-                yield f"<b>{n}</b>{escape(Line(path, n).code)}</span>"
+                code = Line(path, n).code.expandtabs(4)
+                style = f"--indent: {len(code) - len(code.lstrip())}ch"
+                yield f'<span id="f{file}-{n}" class="{" ".join(kinds).strip()}" style="{style}">'
+                yield f"<b>{n}</b>{escape(code)}</span>"
             yield "</pre>"
 
 

@@ -54,10 +54,12 @@ class Section:
     align: str  # For each column, `<` or `>`.
     on_screen: int  # How many rows the text has room for.
     brief: Sequence[Row] = ()  # Fewer rows that say the same, for the text.
+    digest: str = ""  # The rows run on after the summary, where the text has room for none.
 
 
 def headline(name: str, program: Program, unplanned: Program | None) -> str:
     text = f"{name}: peak memory {show_bytes(program.peak_bytes)}"
+    text += " on each device" if program.distribution else ""
     if program.budget == "min":
         text += ", the smallest found"
     elif program.budget is not None:
@@ -184,8 +186,8 @@ def order(program: Program) -> Section:
 def updates(written: Sequence[Parameter]) -> Section:
     names = [parameter.name or f"unnamed {show(parameter.type)}" for parameter in written]
     rows = [Row((name, show(p.type))) for name, p in zip(names, written, strict=True)]
-    summary = f"{_counted(len(names), 'Parameter')}: {', '.join(names)}" if names else ""
-    return Section("Updates", summary, rows, "<<", 0)
+    summary = _counted(len(names), "Parameter")
+    return Section("Updates", summary, rows, "<<", 0, digest=f": {', '.join(names)}")
 
 
 def compile_time(stages: Sequence[Stage], xla_seconds: float) -> Section:
@@ -195,7 +197,8 @@ def compile_time(stages: Sequence[Stage], xla_seconds: float) -> Section:
     seconds["XLA"] = xla_seconds
     rows = [Row((name, f"{amount:.2f} s")) for name, amount in seconds.items()]
     each = ", ".join(f"{name}\N{NO-BREAK SPACE}{amount:.2f}" for name, amount in seconds.items())
-    return Section("Compile time", f"{sum(seconds.values()):.2f} s ({each})", rows, "<>", 0)
+    total = f"{sum(seconds.values()):.2f} s"
+    return Section("Compile time", total, rows, "<>", 0, digest=f" ({each})")
 
 
 def _counted(count: int, noun: str) -> str:

@@ -20,7 +20,7 @@ def _lines(section: Section) -> Iterator[str]:
     title = section.title
     if 0 < len(rows) < len(every):
         title += f" (first {len(rows)} of {len(every)})"
-    title += f": {section.summary}" if section.summary else ""
+    title += f": {section.summary}{section.digest}" if section.summary else ""
     wrapped = textwrap.wrap(title, _WIDTH, subsequent_indent="  ", max_lines=2, placeholder=" ...")
     yield from map(_printable, wrapped)
     # Where source text follows, a long name must leave room for it.

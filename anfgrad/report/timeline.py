@@ -7,16 +7,17 @@ that space is used over the launch, and how much of it is activations, comes fro
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from jax.sharding import Sharding
 
-from anfgrad.backend_xla.schedule import Launch
+from anfgrad.backend_xla.schedule import Schedule
 from anfgrad.driver import Program
 from anfgrad.ir.cost import Costs, total_bytes
 from anfgrad.ir.graph import Atom, Graph
 from anfgrad.ir.phases import Phase
-from anfgrad.ir.types import is_array, nbytes
+from anfgrad.ir.types import is_array, is_ref, nbytes
 from anfgrad.passes.memory import MemoryModel, materialised
 from anfgrad.report.residuals import Residuals, operands_of
 from anfgrad.report.roles import OTHER, STATE, WEIGHTS
@@ -72,10 +73,9 @@ def _held_by_launches(
     part_of |= dict.fromkeys(schedule.constants, CAPTURED)
     part_of |= dict(zip(schedule.params, roles, strict=True))
     live: set[Atom] = {*schedule.params, *schedule.constants}
-    size = {atom: nbytes(atom.type) for atom in live}
+    size = _bytes_on_one_device(schedule)
     last_use: dict[Atom, int] = {}
     for i, launch in enumerate(schedule.launches):
-        size.update(_bytes_on_one_device(launch))
         last_use.update(dict.fromkeys((*launch.part.inputs, *launch.part.outputs), i))
     lasting = live.union(graph.outputs)
 
@@ -99,12 +99,21 @@ def _held_by_launches(
                 held[part_of.get(atom, TEMPORARIES)] -= size[atom]
 
 
-def _bytes_on_one_device(launch: Launch) -> Iterator[tuple[Atom, int]]:
-    executable, part = launch.kernel.executable, launch.part
-    shardings = (*executable.input_shardings[0], *executable.output_shardings)
-    for atom, sharding in zip((*part.inputs, *part.outputs), shardings, strict=False):
-        type = atom.type if is_array(atom.type) else atom.type.inner_aval
-        yield atom, math.prod(sharding.shard_shape(type.shape)) * type.dtype.itemsize
+def _bytes_on_one_device(schedule: Schedule) -> dict[Atom, int]:
+    place: dict[Atom, Any] = dict(zip(schedule.params, schedule.in_shardings, strict=True))
+    for launch in schedule.launches:
+        executable, atoms = launch.kernel.executable, (*launch.part.inputs, *launch.part.outputs)
+        if any(is_ref(atom.type) for atom in atoms):  # Then JAX cannot list their shardings.
+            place = dict.fromkeys(atoms) | place
+        else:
+            shardings = (*executable.input_shardings[0], *executable.output_shardings)
+            place.update(zip(atoms, shardings, strict=False))
+    return {
+        atom: math.prod(sharding.shard_shape(atom.type.shape)) * atom.type.dtype.itemsize
+        if isinstance(sharding, Sharding) and is_array(atom.type)
+        else nbytes(atom.type)
+        for atom, sharding in place.items()
+    }
 
 
 def _modelled_scratch(graph: Graph, costs: Costs, residuals: Residuals) -> list[_Scratch]:

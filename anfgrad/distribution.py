@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from anfgrad.backend_xla.build import Boundary
 from anfgrad.backend_xla.device import machine_of
@@ -77,7 +78,7 @@ def compile_on_mesh(
     unplanned = complete(prepared, context)
     dimensions = Dimensions(unplanned)
     params = [param for param in prepared.params if param.type is not TOKEN]
-    given = [*zip(params, boundary.in_shardings, strict=True)]
+    given: list[tuple[Atom, Any]] = [*zip(params, boundary.in_shardings, strict=True)]
     given += [(x, constraint(placement(x.value), parallel.auto_mesh)) for x in unplanned.arrays]
     asked = {x: read_spec(s.spec, len(x.type.shape)) for x, s in given if s is not None}
     batch_axes: dict[Atom, int] = {params[i]: axis for i, (axis, _) in batch.items()}

@@ -107,7 +107,7 @@ class MeshExecution(Execution):
         assert isinstance(arguments, MeshArguments)
         self.prepare(arguments)
         count, mesh = len(touched), self._users_mesh(arguments)
-        planned = self.program.schedule.in_shardings
+        planned: Sequence[Any] = self.program.schedule.in_shardings
         for parameter, sharding in zip(touched, planned):
             if parameter.placement != sharding:
                 parameter.move(sharding)

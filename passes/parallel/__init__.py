@@ -59,7 +59,7 @@ def _successors(
         for x in arguments:
             if x not in paired:
                 waiting[x.type.shape, x.type.dtype, key(x)].append(x)
-        for x in results:
-            if x not in found and (queue := waiting[x.type.shape, x.type.dtype, key(x)]):
-                found[x] = queue.popleft()
+        for y in results:
+            if y not in found and (queue := waiting[y.type.shape, y.type.dtype, key(y)]):
+                found[y] = queue.popleft()
     return {result: layout.stored[argument] for result, argument in found.items()}

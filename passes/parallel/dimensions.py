@@ -136,7 +136,7 @@ class Dimensions:
             return tuple(outer[theirs] for theirs in dimensions)
 
         inputs = node.inputs[1:] if isinstance(op, ops.Cond) else node.inputs
-        pairs = list(zip(inputs, inner.graph.params, strict=True))
+        pairs: list[tuple[Atom, Atom]] = list(zip(inputs, inner.graph.params, strict=True))
         if not (isinstance(op, ops.While) and index == 0):
             pairs += zip(node.outputs, inner.graph.outputs, strict=True)
         if isinstance(op, ops.Scan | ops.While):

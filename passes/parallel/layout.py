@@ -137,7 +137,8 @@ def choose_layout(
 ) -> Layout:
     """`asked` holds the user's own shardings, which stay, and which related values follow."""
     graph = dimensions.graph
-    inputs = [atom for atom in (*graph.params, *graph.arrays) if is_array(atom.type)]
+    given: list[Atom] = [*graph.params, *graph.arrays]
+    inputs = [atom for atom in given if is_array(atom.type)]
     weights = [atom for atom in inputs if atom not in batch_axes]
     split = Layout(strategy, batch_axes, asked, bucket_bytes).split_dimensions(dimensions)
     batch = {dimensions.of(atom)[axis] for atom, axis in batch_axes.items()}

@@ -6,7 +6,7 @@ sums, until the step itself needs its `Total`.
 """
 
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from jax import lax
@@ -62,7 +62,9 @@ class Spreader:
         self.layout, self.strategy = layout, layout.strategy
         self.dimensions, self.graph, self.split = dimensions, dimensions.graph, split
         self.gathers: bool = outer.gathers if outer else any(map(layout.is_gathered, layout.stored))
-        self.of_callee = outer.of_callee if outer else functools.cache(self._callee)
+        self.of_callee: Callable[..., tuple[Graph, list[int]]] = (
+            outer.of_callee if outer else functools.cache(self._callee)
+        )
         self.shards = self.strategy.count(self.strategy.batch)
         self.builder = Builder(share=False)
         self.partial: dict[Atom, Atom] = {}  # For each old value that is one now.
@@ -84,7 +86,8 @@ class Spreader:
         for node in reversed(self.graph.nodes):
             if not urgent.isdisjoint(node.outputs) or self.works_on_batch(node):
                 urgent.update(node.inputs)
-        deferred = {v for node in self.graph.nodes for v in node.outputs} - urgent
+        made: set[Atom] = {v for node in self.graph.nodes for v in node.outputs}
+        deferred = made - urgent
         for node in self.graph.nodes:
             operands = _linear_operands(node)
             # Going on pays only where two sums may meet, as those of a tied weight do.
@@ -137,7 +140,8 @@ class Spreader:
         for node in reversed(graph.nodes):
             if not (_linear_operands(node) and needed.isdisjoint(node.outputs)):
                 needed.update(node.inputs)
-        return {*graph.params, *(v for node in graph.nodes for v in node.outputs)} - needed
+        values: set[Atom] = {*graph.params, *(v for node in graph.nodes for v in node.outputs)}
+        return values - needed
 
     def _rebuild(self, node: Node, deferred: set[Atom]) -> None:
         op = node.op

@@ -1,5 +1,6 @@
 """`grad`, `value_and_grad` and `vjp`: each traces its function and emits a `J` node."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -23,7 +24,7 @@ from anfgrad.nnx_calls import Copies, Originals, invoke, selections, substituted
 from anfgrad.tracer.capture import name_of
 from anfgrad.tracer.context import is_tracing
 from anfgrad.tracer.leaves import Template, is_array, traced_flags
-from anfgrad.tracer.parameter import Parameter, parameters_of
+from anfgrad.tracer.parameter import Parameter, parameters_of, transaction
 
 ArgNums = Any  # A position or an `nnx.DiffState`, a sequence of those, or None.
 
@@ -70,8 +71,7 @@ def value_and_grad(
         varied = selections([args[i] for i in positions], filters)
         _require_differentiable(varied, positions)
         j = _Differentiation(fn, args, kwargs, dict(zip(positions, varied)), weights, split)
-        outputs, gradients = j.emit([zeros(j.seed_types[0]) + 1])
-        value, aux = j.commit(outputs)
+        value, aux, gradients, _ = j.run([zeros(j.seed_types[0]) + 1])
         of_arguments, of_weights = j.trees(gradients)
         result = of_arguments[0] if is_single else of_arguments
         if weights is not None:
@@ -91,10 +91,8 @@ def vjp(fn: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[A
     varied = selections(primals, [None] * len(primals))
     _require_differentiable([varied], ["any argument"])
     j = _Differentiation(fn, primals, {}, dict(enumerate(varied)), None, split)
-    value, aux = j.commit(j.emit(None)[0])
+    value, aux, _, operands = j.run(None)
     structure: Any = jax.tree.structure(value)
-    operands = j.operands
-    j.operands = []
 
     def pullback(operands: list[Any], cotangent: Any) -> Any:
         try:
@@ -103,7 +101,7 @@ def vjp(fn: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[A
             cause = f"the cotangent is not structured like the output: {error}"
             raise CompileError(cause, "Pass one array for each output.", here()) from None
         seeds = list(map(_checked_cotangent, leaves, j.seed_types))
-        return j.trees(j.emit(seeds, operands)[1])[0]
+        return j.trees(j.emit(operands, seeds, gives_outputs=False)[1])[0]
 
     result = value, jax.tree_util.Partial(pullback, operands)
     return (*result, aux) if has_aux else result
@@ -171,32 +169,36 @@ class _Differentiation:
         seeded = tuple(outputs[leaf] for leaf in selected(range(count), self.is_seeded))
         self.seed_types = [cotangent_type(graph.outputs[i].type) for i in seeded]
         self.op = ops.J(graph, wrt, seeded)
-        self.operands = closed.operands(arrays)
+        self._arrays = arrays
         self.is_portable = effects.UNPORTABLE not in graph.features and all(
             not rule.effects and not any(isinstance(a.value, jax.core.Tracer) for a in rule.arrays)
             for k in force_rules(self.op)
             for rule in filter(None, (k.forward, k.backward))
         )
 
+    def run(self, seeds: list[Any] | None) -> tuple[Any, Any, list[Any], list[Any]]:
+        """Make the call and its writes, once. Gives `(value, aux, gradients, operands)`."""
+        arrays, self._arrays = self._arrays, []
+        with transaction() if self.closed.written else contextlib.nullcontext():
+            operands = self.closed.operands(arrays)
+            outputs, gradients = self.emit(operands, seeds, gives_outputs=True)
+            value, rest = self.closed.commit(outputs)
+        return value, self.originals.finish(rest), gradients, operands
+
     def emit(
-        self, seeds: list[Any] | None, operands: list[Any] | None = None
+        self, operands: list[Any], seeds: list[Any] | None, *, gives_outputs: bool
     ) -> tuple[list[Any], list[Any]]:
-        """Outputs and gradients. With no `seeds`, only the former; with `operands`, the latter."""
+        """Outputs and gradients. With no `seeds`, there are no gradients."""
         op = dataclasses.replace(
-            self.op, gives_outputs=operands is None, gives_gradients=seeds is not None
+            self.op, gives_outputs=gives_outputs, gives_gradients=seeds is not None
         )
         outputs = op.graph.output_types if op.gives_outputs else ()
         gradients = [cotangent_type(op.graph.params[i].type) for i in op.wrt if op.gives_gradients]
-        inputs = [*(self.operands if operands is None else operands), *(seeds or ())]
+        inputs = [*operands, *(seeds or ())]
         if not is_tracing() and any(isinstance(x, jax.core.Tracer) for x in inputs):
             raise leaked_tracer(here())
         results = (carry if self.is_portable else run_in_place)(op, inputs, [*outputs, *gradients])
         return results[: len(outputs)], results[len(outputs) :]
-
-    def commit(self, outputs: list[Any]) -> tuple[Any, Any]:
-        """Write the Parameters and the NNX objects, and return `(value, aux)`."""
-        value, rest = self.closed.commit(outputs)
-        return value, self.originals.finish(rest)
 
     def trees(self, gradients: list[Any]) -> tuple[Any, Any]:
         of_weight = dict(zip(self.parameters, gradients, strict=False))

@@ -8,6 +8,7 @@ from anfgrad.ir.errors import CompileError
 from anfgrad.ir.source import here
 from anfgrad.ir.types import is_differentiable
 from anfgrad.tracer.parameter import Parameter, parameters_of, transaction
+from anfgrad.tracer.reads import with_attribute
 
 
 class Optimizer:
@@ -41,6 +42,8 @@ class Optimizer:
         """One step, from gradients shaped like `weights`. `extra` goes to the transform."""
         import optax  # It is slow to import, and whoever gets here has done so already.
 
+        for name in ("transform", "state"):  # Either may be rebound between steps.
+            with_attribute(self, name, read=True, whole=False)
         grads = self._of_trained(grads)
         with transaction():
             values = _values(self._trained)

@@ -125,6 +125,17 @@ def log(name: str, count: int, changes: Sequence[Change]) -> None:
         logger.warning(message, here(), name, count, reason, changes[0].advice)
 
 
+def warn_of_leaks(name: str, places: Sequence[str]) -> None:
+    if places:
+        logger.warning(
+            "%s: %s assigns a traced value to `%s`. That happens once, while tracing, and leaves a "
+            "tracer there. Return the value, or keep it in an ag.Parameter.",
+            here(),
+            name,
+            "`, `".join(places[:_MOST_SHOWN]),
+        )
+
+
 class _Tree(NamedTuple):
     structure: Any
     leaves: list[_Leaf]

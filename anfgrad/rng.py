@@ -3,6 +3,7 @@
 import jax
 
 from anfgrad.tracer.parameter import Parameter, transaction
+from anfgrad.tracer.reads import with_attribute
 
 
 class Rng:
@@ -14,6 +15,7 @@ class Rng:
         self.state = Parameter(jax.random.key_data(key), "rng")  # Plain integers can be saved.
 
     def next(self) -> jax.Array:
+        with_attribute(self, "state", read=True, whole=False)  # It may be rebound between steps.
         with transaction():
             rest, key = jax.random.split(
                 jax.random.wrap_key_data(self.state.value, impl=self._impl)

@@ -92,6 +92,7 @@ class Specialisation:
         arrays = _constrained(arguments.arrays, self._asked_in)
         if self._options.out_shardings is None:
             return self._closed.call(arrays, None)
+        structure: Any
         leaves, structure = jax.tree.flatten(self._closed.call(arrays, None))
         return structure.unflatten(_constrained(leaves, self._asked_out(structure)))
 

@@ -115,6 +115,8 @@ class Traces:
                 recorded.add(leaf, name)
             with _epoch.current(is_stale=bool(stale)):
                 specialisation = specialise()
+        if not is_tracing():
+            reasons.warn_of_leaks(name_of(self._fn), recorded.leaks())
         if guard := recorded.guard():
             _epoch.watch(guard)
         replaced = [trace for trace in stale if trace.is_prepared]

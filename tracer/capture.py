@@ -13,8 +13,9 @@ from anfgrad.ir.importer import trace
 from anfgrad.ir.limits import FOR_NESTING
 from anfgrad.ir.source import here, is_users_file
 from anfgrad.ir.types import TOKEN, Type
-from anfgrad.tracer.context import capturing
+from anfgrad.tracer.context import capturing, is_tracing
 from anfgrad.tracer.control_flow import convert
+from anfgrad.tracer.control_flow.reach import instance_fields
 from anfgrad.tracer.leaves import Template, traced_flags
 
 
@@ -45,7 +46,7 @@ def capture(
     fn: Callable[..., Any], types: Sequence[Type], name: str, *, only_tracers: bool
 ) -> Capture:
     """Trace `fn(*values)`. With `only_tracers`, a result that is already known stays as it is."""
-    templates = []
+    templates, is_outermost = [], not is_tracing()
 
     def flat(*args: Any) -> list[Any]:
         with capturing():
@@ -55,6 +56,8 @@ def capture(
         else:
             holes = traced_flags(leaves, structure)
         templates.append(Template(leaves, structure, holes))
+        if is_outermost:  # Otherwise an object may well hold an outer trace's values.
+            _refuse_hidden_tracers(templates[-1].leaves, name)
         return [*selected(leaves, holes), None]
 
     try:
@@ -66,6 +69,17 @@ def capture(
     except (TypeError, ValueError, IndexError, jax.errors.UnexpectedTracerError) as error:
         _add_users_line(error)
         raise
+
+
+def _refuse_hidden_tracers(static_results: Sequence[Any], name: str) -> None:
+    for result in static_results:
+        if any(isinstance(x, jax.core.Tracer) for x in instance_fields(result).values()):
+            raise CompileError(
+                f"`{name}` returns a {type(result).__name__} that holds traced values, but is not "
+                "a pytree.",
+                "Return a dict or a NamedTuple, or use jax.tree_util.register_dataclass.",
+                here(),
+            )
 
 
 def _users_lines(error: Exception) -> list[str]:

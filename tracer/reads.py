@@ -173,6 +173,10 @@ class Reads:
         places = {key: self._first[key] for key in self._read if self._first[key].holds()}
         return Guard(places) if places else None
 
+    def leaks(self) -> list[str]:
+        """The names of the places outside where the trace has left a tracer."""
+        return [p.name for p in self._first.values() if isinstance(p.now(), jax.core.Tracer)]
+
     def _meet(
         self, key: Hashable, name: str, get: Callable[[], Any], read: bool, whole: bool
     ) -> None:

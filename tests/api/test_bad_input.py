@@ -5,6 +5,7 @@ import inspect
 import pathlib
 import pickle
 import re
+import types
 
 import jax
 import jax.numpy as jnp
@@ -139,3 +140,12 @@ def test_misuse_of_compile():
 def test_error_survives_pickling():
     error = ag.CompileError("cause.", "Next step.", "train.py:3")
     assert str(pickle.loads(pickle.dumps(error))) == "train.py:3: cause. Next step."
+
+
+def test_result_that_hides_arrays_in_a_plain_object():
+    def f(x):
+        return x, types.SimpleNamespace(doubled=2 * x)
+
+    for transformed in (ag.compile(f), ag.grad(f, has_aux=True)):
+        with pytest.raises(ag.CompileError, match="SimpleNamespace that holds traced values"):
+            transformed(1.0)

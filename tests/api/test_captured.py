@@ -314,3 +314,15 @@ def test_function_that_reads_only_libraries_has_no_guard():
     step = ag.compile(lambda x: lax.sin(jnp.sum(x)))
     step(X)
     assert step._last[1].guard is None
+
+
+def test_traced_value_left_in_an_attribute_is_named(caplog):
+    class Trainer:
+        total = 0.0
+
+        @ag.compile(interpret=True)
+        def step(self, x):
+            self.total += x
+
+    Trainer().step(X)
+    assert "assigns a traced value to `self.total`" in caplog.text

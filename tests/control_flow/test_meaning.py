@@ -364,7 +364,11 @@ def power_of_two(n):
     return 2 ** (30 if n < 13 else 31)  # here
 
 
-@pytest.mark.parametrize("function", [factorial, tripled, power_of_two])
+def shifted(n):
+    return 1 << (30 if n < 13 else 31)  # here
+
+
+@pytest.mark.parametrize("function", [factorial, tripled, power_of_two, shifted])
 def test_a_python_int_never_wraps_around_in_a_product(function):
     compiled = staged(function)
     assert compiled(12) == function(12)

@@ -347,3 +347,19 @@ def test_a_parameter_is_never_a_compile_time_constant():
 
     with pytest.raises(ag.CompileError, match="runs only once"):
         ag.compile(f)()
+
+
+def test_threads_lose_no_update_in_a_gradient_outside_compile():
+    count, together = ag.Parameter(0.0), threading.Barrier(4)
+
+    def f(x):
+        count.assign_add(1)
+        together.wait()
+        return x * x
+
+    threads = [threading.Thread(target=ag.grad(f), args=[1.0]) for _ in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert count.value == 4

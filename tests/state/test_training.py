@@ -65,3 +65,20 @@ def test_the_benchmark_reports_both_targets(tmp_path, monkeypatch):
     state.main(["--layers", "1", "--rounds", "1", "--json", str(file)])
     targets = [row["target"] for row in json.loads(file.read_text())["targets"]]
     assert targets == ["at most 1.25", "at most 0.5"]
+
+
+def test_rebinding_an_optimizers_transform_or_a_streams_state_is_seen():
+    w, rng = ag.Parameter(1.0), ag.Rng(0)
+    optimizer = ag.Optimizer(optax.sgd(0.25), w)
+
+    @ag.compile(interpret=True)
+    def step():
+        optimizer.update(jnp.float32(1))
+        return rng.next()
+
+    first = step()
+    optimizer.transform = optax.sgd(0.5)
+    step()
+    rng.state = ag.Rng(0).state
+    assert step() == first
+    assert w.value == -0.25

@@ -100,6 +100,8 @@ class ExpressionRewriter(ast.NodeTransformer):
         if isinstance(node.op, ast.BitAnd | ast.BitOr | ast.BitXor):
             operation = self._like_operands(ast.BinOp(load(_LEFT), node.op, load(_RIGHT)))
             return placed(_applied(operation, node.left, node.right), node)
+        if isinstance(node.op, ast.LShift):
+            return placed(self.runtime("shifted", self.site(node), node.left, node.right), node)
         if isinstance(node.op, ast.Pow) and not isinstance(node.right, ast.Constant):
             return placed(self.runtime("power", self.site(node), node.left, node.right), node)
         return node

@@ -183,6 +183,12 @@ def power(site: Site, base: Any, exponent: Any) -> Any:
     return base**exponent
 
 
+def shifted(site: Site, value: Any, bits: Any) -> Any:
+    if _is_traced_int(value) or _is_traced_int(bits):
+        _check_fits(site, lambda value, bits: value * 2**bits, value, bits)
+    return value << bits
+
+
 def factor(site: Site, left: Any, right: Any) -> Any:
     """The right side of a product that feeds itself, as in `n *= k`, and so may grow fast."""
     if _is_traced_int(left) or _is_traced_int(right):

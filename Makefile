@@ -20,7 +20,7 @@ demo: $(DEMO_READY)
 	$(RUN) examples/demo.py $(ARGS)
 
 test: $(DEV_READY)
-	$(RUN) -m pytest -n 2 $(ARGS)
+	$(RUN) -m pytest -n 2 --dist worksteal $(ARGS)
 
 lint: $(DEV_READY)
 	$(RUN) -m ruff check .

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def call_k(d: Differentiator, op: ops.Call, active: Flags, seeds: Flows, mark: ops.Mark) -> KGraph:
-    joint = d.joint(op.graph, active, seeds, mark, masks=True)
+    joint = d.joint(op.graph, active, seeds, mark, masks_from=0)
     if mark == ops.Recompute(outputs=True):
         k = d.cut(joint, mark, replay=True)
         assert k.forward is not None

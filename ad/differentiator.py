@@ -30,10 +30,18 @@ class Differentiator:
         self._joints: dict[Hashable, Joint] = {}
 
     def joint(
-        self, graph: Graph, active: Flags, seeds: Flows, mark: ops.Mark, *, masks: bool = False
+        self,
+        graph: Graph,
+        active: Flags,
+        seeds: Flows,
+        mark: ops.Mark,
+        *,
+        masks_from: int | None = None,
     ) -> Joint:
+        """The parameters from position `masks_from` on may get gradients with masks."""
+        plain = len(graph.params) if masks_from is None else masks_from
         recomputed = isinstance(mark, ops.Recompute)
-        key = (graph, active, seeds, recomputed, masks)
+        key = (graph, active, seeds, recomputed, plain)
         if key not in self._joints:
 
             def k_of(node: Node, active: Flags, seeds: Flows) -> KGraph:
@@ -42,7 +50,7 @@ class Differentiator:
 
             builder = Builder({**self._rewrites, ops.Call: [calls.open_up] if recomputed else []})
             values = self.activity.values(graph, active)
-            self._joints[key] = sweep(builder, graph, values, seeds, k_of, keep_masks=masks)
+            self._joints[key] = sweep(builder, graph, values, seeds, k_of, unmasked_params=plain)
         return self._joints[key]
 
     def cut(
@@ -65,7 +73,7 @@ class Differentiator:
             case ops.Cond():
                 return branches.cond_k(self, node, op, active, unmasked(seeds), mark)
             case ops.Scan():
-                return scan.scan_k(self, node, op, active, unmasked(seeds), mark)
+                return scan.scan_k(self, node, op, active, seeds, mark)
             case ops.While():
                 return while_loop.while_k(self, node, op, active, unmasked(seeds))
             case ops.Custom():

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -113,6 +114,12 @@ def zero(builder: Builder, type: Type, source: Source) -> Atom:
     return builder.emit(ops.Zeros(type), (), [type], source)[0]
 
 
+def grouped(atoms: Iterable[Atom], flows: Flows) -> list[tuple[Atom, ...]]:
+    """The arrays of each flow."""
+    rest = iter(atoms)
+    return [tuple(itertools.islice(rest, flow)) for flow in flows]
+
+
 def filled(
     builder: Builder,
     gradients: Iterable[Atom],
@@ -121,11 +128,10 @@ def filled(
     types: Sequence[Type],
     source: Source,
 ) -> list[Atom]:
-    """One gradient for each wanted input, given the unmasked ones of the reached inputs."""
-    rest = iter(gradients)
-    found: list[Atom | None] = [next(rest) if flow else None for flow in reached]
+    """The arrays of each wanted input's gradient, given those of the reached inputs."""
     return [
-        gradient or zero(builder, cotangent_type(type), source)
-        for gradient, want, type in zip(found, wanted, types, strict=True)
+        atom
+        for found, want, type in zip(grouped(gradients, reached), wanted, types, strict=True)
         if want
+        for atom in found or [zero(builder, cotangent_type(type), source)]
     ]

@@ -142,7 +142,6 @@ def _derived(node: Node, active: Flags, seeds: Flows) -> KGraph:
 
 def barrier_k(node: Node, active: Flags, seeds: Flows) -> KGraph:
     """Cotangents that meet at a barrier going forward meet at one going back."""
-    seeds = unmasked(seeds)
     types = cotangent_types(types_of(node.outputs), seeds)
     backward = single_node(ops.Fence(), types, types, None)
     return KGraph(None, backward, (), seeds, seeds)

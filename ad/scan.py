@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from anfgrad.ad.kgraph import (
     Flags,
+    Flow,
     Flows,
     Joint,
     KGraph,
@@ -14,6 +15,7 @@ from anfgrad.ad.kgraph import (
     cotangent_type,
     cotangent_types,
     filled,
+    grouped,
     unmasked,
     zero,
 )
@@ -38,7 +40,7 @@ def body_joint(
     """The joint graph of one trip, seeded at each carry that has a cotangent on any trip."""
     active = d.activity.in_loop(op, active)
     while True:
-        joint = d.joint(body, active, seeds, mark)
+        joint = d.joint(body, active, seeds, mark, masks_from=op.consts + op.carries)
         fed_back = joint.reached[op.consts : op.consts + op.carries]
         grown = (*map(max, seeds, fed_back), *seeds[op.carries :])
         if grown == seeds:
@@ -49,11 +51,13 @@ def body_joint(
 def scan_k(
     d: Differentiator, node: Node, op: ops.Scan, active: Flags, seeds: Flows, mark: ops.Mark
 ) -> KGraph:
+    # The masks of `ys` and `xs` go row by row. A carry's would have to be carried too.
+    seeds = (*unmasked(seeds[: op.carries]), *seeds[op.carries :])
     k = d.cut(body_joint(d, op, op.graph, active, seeds, mark), mark, op)
     forward = _forward(node, op, k)
     consts_reached, _, xs_reached = op.split_inputs(k.reached)
     flows = (*consts_reached, *k.seeds[: op.carries], *xs_reached)
-    reached = unmasked(flow and is_active for flow, is_active in zip(flows, active, strict=True))
+    reached = tuple(Flow(flow * is_active) for flow, is_active in zip(flows, active, strict=True))
 
     builder = Builder()
     residuals = fresh(forward.output_types[len(seeds) :])
@@ -71,7 +75,7 @@ def scan_k(
     loop = ops.Scan(body, op.length, len(consts), carries, not op.reverse, op.unroll)
     types = cotangent_types(types_of(node.inputs), flows)
     results = builder.emit(loop, [*consts, *sums, *cotangents, *xs], types, node.source)
-    gradients = selected(results, selected(reached, flows))
+    gradients = [atom for found in selected(grouped(results, flows), reached) for atom in found]
     backward = builder.finish([*residuals, *given], gradients, "scan_backward")
     return assemble(forward, backward, seeds, reached)
 

@@ -1,11 +1,11 @@
 """Reverse mode over one graph, given a K graph for each of its nodes."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 from jax import lax
 from jax.interpreters.ad import add_jaxvals_p
 
-from anfgrad.ad.kgraph import Flags, Flow, Flows, Joint, KGraph, cotangent_types
+from anfgrad.ad.kgraph import Flags, Flow, Flows, Joint, KGraph, cotangent_types, grouped
 from anfgrad.ir import ops
 from anfgrad.ir.builder import Builder
 from anfgrad.ir.graph import Atom, Graph, Node, Var, free_vars, fresh, live_nodes, types_of
@@ -27,22 +27,24 @@ def sweep(
     seeds: Flows,
     k_of: Callable[[Node, Flags, Flows], KGraph],
     *,
-    keep_masks: bool,
+    unmasked_params: int,
 ) -> Joint:
+    """The gradients of the first `unmasked_params` parameters come without their masks."""
     ks = _choose(graph, active, seeds, k_of)
     state = _Sweep(builder)
     residuals = [state.forward(node, k) for node, k in zip(graph.nodes, ks, strict=True)]
     outputs, forward_count = builder.read(graph.outputs), len(builder.nodes)
 
     cotangents = fresh(cotangent_types(graph.output_types, seeds))
-    for output, cotangent in zip(graph.outputs, _grouped(cotangents, seeds), strict=True):
+    for output, cotangent in zip(graph.outputs, grouped(cotangents, seeds), strict=True):
         if cotangent and output in active:
             state.accumulate(output, cotangent, None)
     for node, k, kept in zip(graph.nodes[::-1], ks[::-1], residuals[::-1], strict=True):
         if k is not None:
             state.backward(node, k, kept)
 
-    found = [state.cotangents.get(param, ())[: 2 if keep_masks else 1] for param in graph.params]
+    found = [state.cotangents.get(param, ()) for param in graph.params]
+    found[:unmasked_params] = [cotangent[:1] for cotangent in found[:unmasked_params]]
     gradients = tuple(atom for cotangent in found for atom in cotangent)
     backward = live_nodes(builder.nodes[forward_count:], gradients)
     forward = live_nodes(builder.nodes[:forward_count], (*outputs, *free_vars(backward, gradients)))
@@ -73,13 +75,6 @@ def _choose(
             reach(node.inputs, k.reached)
         ks.append(k)
     return ks[::-1]
-
-
-def _grouped(atoms: Sequence[Atom], flows: Flows) -> Iterator[Cotangent]:
-    start = 0
-    for flow in flows:
-        yield atoms[start : start + flow]
-        start += flow
 
 
 class _Sweep:
@@ -122,7 +117,7 @@ class _Sweep:
         elif self.dropped:
             residuals = [self._fetch(atom, given, node.source) for atom in residuals]
         gradients = self.builder.inline(k.backward, [*residuals, *given], _template_source(node))
-        for atom, cotangent in zip(node.inputs, _grouped(gradients, k.reached), strict=True):
+        for atom, cotangent in zip(node.inputs, grouped(gradients, k.reached), strict=True):
             if cotangent and isinstance(atom, Var):
                 self.accumulate(atom, cotangent, node.source)
 

@@ -83,6 +83,9 @@ class CompiledFunction:
             if not self._is_known(arguments.key):
                 return self._call_with_any(args, kwargs)
             specialisation = self._prepared(arguments)
+        else:
+            # A step's results bring the same type objects each time, which compare by identity.
+            self._last = arguments.key, found
         result = specialisation.run(arguments)
         return finish(result, ()) if type(result) is Outcome else result
 

@@ -21,8 +21,8 @@ from anfgrad.ir.carrier import with_tokens, without_tokens
 from anfgrad.ir.cost import Costs, total_bytes
 from anfgrad.ir.errors import MemoryBudgetError
 from anfgrad.ir.evaluator import Interpreter, with_weak_type
-from anfgrad.ir.graph import Graph, selected
-from anfgrad.ir.types import TOKEN, nbytes
+from anfgrad.ir.graph import Atom, Graph, selected
+from anfgrad.ir.types import TOKEN
 from anfgrad.passes.chunk import Chunked
 from anfgrad.passes.memory import MemoryModel
 from anfgrad.passes.pipeline import Context, Stage, complete, optimise, prepare
@@ -75,9 +75,8 @@ class Search:
         self.attempts: dict[float, Program] = {}  # These also keep their executables in the cache.
         self.xla_seconds = 0.0
         layout, params = context.layout, [x for x in prepared.params if x.type is not TOKEN]
-        inputs = (*params, *prepared.arrays)
-        size = layout.bytes_on_a_device if layout else lambda atom: nbytes(atom.type)
-        input_bytes = sum(map(size, inputs))
+        inputs: tuple[Atom, ...] = (*params, *prepared.arrays)
+        input_bytes = sum(map(layout.bytes_on_a_device, inputs)) if layout else total_bytes(inputs)
         # The planner sees whole arrays, of which each device has this share.
         self.share = layout.share_of_activations if layout else 1.0
         # Results are mostly the new state, and so are split as the inputs are.
@@ -119,7 +118,10 @@ class Search:
 
     def optimise(self, allowance: float) -> Graph:
         progress.note("planning" if allowance < math.inf else "differentiating")
+        earlier = sum(stage.seconds for stage in self.context.stages[len(self.first_stages) :])
         self.context.stages = list(self.first_stages)
+        if earlier:
+            self.context.stages.append(Stage("recompute.earlier_plans", earlier, self.prepared))
         self.context.start_plan(allowance / self.share)
         return complete(self.prepared, self.context)
 

@@ -82,6 +82,7 @@ def build_schedule(
             tuple(place.get(atom) or everywhere for atom in part.outputs),
             tuple(options(part.graph).items()),
             boundary.settings,
+            costs.machine.platform,
         )
         for part, pairs in zip(parts, donations, strict=True)
     ]

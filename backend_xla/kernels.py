@@ -10,6 +10,7 @@ from typing import Any
 import jax
 from jax.experimental import io_callback
 
+from anfgrad.backend_xla.cpu import respell_for_cpu
 from anfgrad.backend_xla.fences import fence_in_sequence
 from anfgrad.ir import ops, progress
 from anfgrad.ir.carrier import without_tokens
@@ -29,6 +30,7 @@ class KernelSpec:
     out_shardings: tuple[Any, ...]
     options: tuple[tuple[str, Any], ...]
     settings: Hashable
+    platform: str
 
 
 class Kernel:
@@ -77,6 +79,8 @@ def lower(spec: KernelSpec) -> jax.stages.Lowered:
     devices = [getattr(s, "num_devices", 1) for s in (*spec.in_shardings, *spec.out_shardings)]
     is_spread = max([jax.sharding.get_abstract_mesh().size, *devices]) > 1
     evaluator = _OnManyDevices() if is_spread else Evaluator()
+    if spec.platform == "cpu" and not is_spread:
+        graph = respell_for_cpu(graph)
 
     def run(*args: Any) -> list[Any]:
         return list(map(with_weak_type, evaluator.run(graph, args), spec.output_types))

@@ -1,5 +1,6 @@
 """The runtime: launches a step's executables in order, and frees each value at its last use."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -87,22 +88,26 @@ class Schedule:
                 slots[i] = None
         return self._results(slots)
 
+    @functools.cached_property
+    def bytes_on_one_device(self) -> dict[Atom, int]:
+        """Of each value that passes between launches."""
+        place: dict[Atom, Any] = dict.fromkeys((*self.params, *self.constants))
+        for launch in self.launches:
+            executable, atoms = (
+                launch.kernel.executable,
+                (*launch.part.inputs, *launch.part.outputs),
+            )
+            if any(is_ref(atom.type) for atom in atoms):  # Then JAX cannot list their shardings.
+                place = dict.fromkeys(atoms) | place
+            else:
+                shardings = (*executable.input_shardings[0], *executable.output_shardings)
+                place.update(zip(atoms, shardings, strict=False))
+        return {x: _shard_bytes(x, found or self._place.get(x)) for x, found in place.items()}
+
     def bytes_at_each_launch(self) -> list[int]:
         """The bytes that are live on one device while each launch runs, by XLA's own analysis."""
-        held = {
-            atom: _bytes_on_one_device(atom, self._place.get(atom))
-            for atom in (*self.params, *self.constants)
-        }
-        for launch in self.launches:
-            executable, part = launch.kernel.executable, launch.part
-            if any(is_ref(atom.type) for atom in part.inputs):
-                # JAX cannot list the output shardings of an executable that writes a ref.
-                held |= {x: _bytes_on_one_device(x, self._place.get(x)) for x in part.outputs}
-                continue
-            shardings = (*executable.input_shardings[0], *executable.output_shardings)
-            for atom, sharding in zip((*part.inputs, *part.outputs), shardings, strict=False):
-                held[atom] = _bytes_on_one_device(atom, sharding)
-        live = sum(held[atom] for atom in (*self.params, *self.constants))
+        held = self.bytes_on_one_device
+        live = sum(held[x] for x in self.params) + sum(held[x] for x in self.constants)
         profile = []
         for launch, freed in zip(self.launches, self._freed, strict=True):
             overwritten = launch.part.inputs[: launch.donated]
@@ -128,8 +133,8 @@ def _on_device(constant: Const, sharding: Any) -> Any:
     return value if is_there else jax.device_put(value, sharding)
 
 
-def _bytes_on_one_device(atom: Atom, sharding: Any) -> int:
-    if not isinstance(sharding, jax.sharding.Sharding):
-        return nbytes(atom.type)
-    type = atom.type if is_array(atom.type) else atom.type.inner_aval
+def _shard_bytes(atom: Atom, sharding: Any) -> int:
+    type = atom.type.inner_aval if is_ref(atom.type) else atom.type
+    if not (is_array(type) and isinstance(sharding, jax.sharding.Sharding)):
+        return nbytes(type)
     return math.prod(sharding.shard_shape(type.shape)) * type.dtype.itemsize  # type: ignore[no-any-return]

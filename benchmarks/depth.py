@@ -6,7 +6,7 @@ no faster than linearly, so that their time for each layer does not rise.
 
 import anfgrad as ag
 from benchmarks.command import Case, Command, Report, Row, positive
-from benchmarks.compilation import compilation_row
+from benchmarks.compilation import stage_times
 from benchmarks.measure import in_fresh_process
 from benchmarks.variants import arguments, train_step
 
@@ -14,7 +14,9 @@ from benchmarks.variants import arguments, train_step
 def compile_at(layers: int) -> Row:
     workload = Case("gpt_deep", {"layers": layers}).build()
     step = ag.compile(train_step(workload.loss, ag.value_and_grad))
-    row = compilation_row(step, *arguments(workload))
+    report = step.explain(*arguments(workload))
+    row = {"executables": report.executables, "XLA s": report.xla_seconds}
+    row |= stage_times(report.stages)
     each = 1e3 * (row["tracing s"] + row["passes s"]) / layers
     return {"layers": layers} | row | {"tracing and passes, ms a layer": each}
 

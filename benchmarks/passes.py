@@ -2,9 +2,11 @@
 
 The model is a random chain of dense layers, each with its own widths and activations, trained by
 SGD. A graph's size is the number of equations in the jaxpr of the same step under `jax.grad`.
+XLA is left out.
 """
 
 import random
+import time
 from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
@@ -13,10 +15,12 @@ import jax
 import jax.numpy as jnp
 
 import anfgrad as ag
+from anfgrad.backend_xla.device import default_device, machine_of
+from anfgrad.closed import close
+from anfgrad.passes.pipeline import Context, Stage, optimise
 from benchmarks.command import Command, Report, Row, positive, target
-from benchmarks.compilation import compilation_row
+from benchmarks.compilation import stage_times
 from benchmarks.measure import in_fresh_process
-from benchmarks.variants import tree_bytes
 
 BATCH = 4096  # So that activations, not weights, fill the memory. Nothing runs.
 ACTIVATIONS = [jax.lax.tanh, jax.lax.sin, jax.lax.cos, jax.lax.logistic, jax.lax.erf, jax.lax.atan]
@@ -50,15 +54,16 @@ def count_nodes(layers: int) -> int:
 def compile_random(nodes: int, budgeted: bool) -> Row:
     layers = max(1, round(PROBE_LAYERS * nodes / count_nodes(PROBE_LAYERS)))
     step, weights, batch = random_step(layers, ag.grad)
-    budget = None
+    start = time.perf_counter()
+    types = [jax.typeof(x) for x in (batch, *weights)]
+    graph = close(lambda x, *weights: step(weights, x), types, "step", only_tracers=False).graph
+    context = Context(machine_of(default_device()))
+    context.stages.append(Stage("capture", time.perf_counter() - start, graph))
     if budgeted:
         # Room for one activation a layer, where the plain gradient keeps several.
-        activations = sum(BATCH * weight.shape[1] * weight.dtype.itemsize for weight in weights)
-        budget = tree_bytes((weights, batch, weights)) + activations
-    row = compilation_row(ag.compile(step, memory_budget=budget), weights, batch)
-    if budgeted and not row["planning s"]:
-        raise RuntimeError("The report has no recompute stage, so planning was not timed.")
-    return {"nodes": count_nodes(layers), "budgeted": budgeted} | row
+        context.start_plan(sum(BATCH * w.shape[1] * w.dtype.itemsize for w in weights))
+    optimise(graph, context)
+    return {"nodes": count_nodes(layers), "budgeted": budgeted} | stage_times(context.stages)
 
 
 def main(argv: list[str] | None = None) -> None:

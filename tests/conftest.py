@@ -1,10 +1,30 @@
 """Settings for every test, made before JAX starts a back end."""
 
+import gc
 import os
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ["ANFGRAD_VERIFY"] = "1"  # Run the verifier between passes.
+# Most tests wait for LLVM, which has no say in fusions, buffers or shardings.
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "true")
 
 import jax
+import pytest
 
 jax.config.update("jax_num_cpu_devices", 8)
+
+
+@pytest.fixture
+def optimised_machine_code():
+    """For a test that computes a lot, or that must see how fused arithmetic rounds."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def collector_skips_what_earlier_modules_left():
+    """JAX's caches grow to millions of objects, and each full collection would walk them all."""
+    gc.collect()
+    gc.freeze()

@@ -16,7 +16,6 @@ import anfgrad as ag
 STEP = 1e-6
 TOLERANCE_BY_BITS = {16: 4e-2, 32: 2e-4, 64: 1e-9}
 FINITE_DIFFERENCE_TOLERANCE = 1e-6
-QUICK_TO_COMPILE = {"xla_backend_optimization_level": 0}
 
 
 def random_array(*shape, low=-1.0, high=1.0, dtype=np.float64, seed=0):
@@ -48,10 +47,10 @@ def check_gradients(cases, *, order=2, against_jax=True, finite_differences=True
         }
 
     with jax.enable_x64(True):
-        ours = ag.compile(derivatives_by(ag), compiler_options=QUICK_TO_COMPILE)
+        ours = ag.compile(derivatives_by(ag))
         found = jax.device_get(ours(points))
         if against_jax:
-            theirs = jax.jit(derivatives_by(jax), compiler_options=QUICK_TO_COMPILE)
+            theirs = jax.jit(derivatives_by(jax))
             expected = jax.device_get(theirs(points))
             for name in cases:
                 _compare_with_jax(name, found[name], expected[name], points[name])

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 
-from benchmarks import depth, memory, passes, sink, steps
+from benchmarks import command, depth, memory, passes, sink, steps
 from benchmarks.command import Case
 from benchmarks.measure import MIB, Measurement
 from benchmarks.variants import jax_trainer
@@ -25,6 +25,8 @@ def run(tmp_path, monkeypatch):
     # Workers are configured through the environment, which other tests must not inherit.
     monkeypatch.setenv("JAX_ENABLE_COMPILATION_CACHE", "false")
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    for module in (command, depth, passes):  # Only timings need these processes.
+        monkeypatch.setattr(module, "in_fresh_process", lambda fn, *args: fn(*args))
 
     def run(benchmark, arguments, *paths):
         file = tmp_path / "results.json"

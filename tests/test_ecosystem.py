@@ -15,15 +15,15 @@ from flax import nnx
 from flax.training.dynamic_scale import DynamicScale
 
 import anfgrad as ag
-from tests.gradient_check import QUICK_TO_COMPILE, random_array
+from tests.gradient_check import random_array
 
 KEY = jax.random.key(0)
 X, MATRIX = random_array(2, 6, 4, dtype=np.float32), random_array(4, 4, dtype=np.float32)
 WEIGHTS = {"matrix": jnp.asarray(MATRIX), "bias": jnp.asarray(X[0, 0])}
 
-ours = ag.compile(compiler_options=QUICK_TO_COMPILE)
-smallest = ag.compile(memory_budget="min", compiler_options=QUICK_TO_COMPILE)
-theirs = lambda fn: jax.jit(fn, compiler_options=QUICK_TO_COMPILE)
+ours = ag.compile
+smallest = ag.compile(memory_budget="min")
+theirs = lambda fn: jax.jit(fn)
 
 
 def score(tree):

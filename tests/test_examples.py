@@ -78,7 +78,7 @@ def test_twenty_steps_follow_the_loss_curve_of_jax(loss_curve, jax_losses, budge
     assert losses[-1] < losses[0] - 1
 
 
-def test_demo_trains_within_its_default_budget(capsys, monkeypatch):
+def test_demo_trains_within_its_default_budget(capsys, monkeypatch, optimised_machine_code):
     monkeypatch.setattr(demo, "SAMPLE_BYTES", 20)
     demo.main(["--steps", "3"])
     output = capsys.readouterr().out

@@ -13,7 +13,6 @@ import pytest
 
 import anfgrad as ag
 from tests.control_flow.support import load
-from tests.gradient_check import QUICK_TO_COMPILE
 from tests.mixed_programs import LAYERS, ROWS, WIDTH, Compiled, Plain, program
 
 FIRST = int(os.environ.get("ANFGRAD_FIRST_SEED", "0"))
@@ -22,9 +21,7 @@ COUNT = int(os.environ.get("ANFGRAD_PROGRAMS", "20"))
 
 def compiled(step, seed, args):
     """With no budget, the smallest, or one that is a little under what the step would take."""
-    within = lambda budget: ag.compile(
-        step, memory_budget=budget, compiler_options=QUICK_TO_COMPILE
-    )
+    within = lambda budget: ag.compile(step, memory_budget=budget)
     if seed % 8 != 7:
         return within("min" if seed % 4 == 1 else None)
     budget = int(0.85 * within(None).explain(*args).peak_bytes)

@@ -13,7 +13,6 @@ from anfgrad.ir import ops
 from anfgrad.ir.evaluator import Interpreter
 from anfgrad.ir.importer import trace
 from anfgrad.ir.verifier import verify
-from tests.gradient_check import QUICK_TO_COMPILE
 from tests.programs import SHAPE, Program
 
 FIRST = int(os.environ.get("ANFGRAD_FIRST_SEED", "4"))
@@ -59,8 +58,8 @@ def test_random_program(seed):
     program = Program(seed)
     point = program.point
     with jax.enable_x64(True):
-        ours = ag.compile(derivatives(ag, program.ours), compiler_options=QUICK_TO_COMPILE)
-        theirs = jax.jit(derivatives(jax, program.plain), compiler_options=QUICK_TO_COMPILE)
+        ours = ag.compile(derivatives(ag, program.ours))
+        theirs = jax.jit(derivatives(jax, program.plain))
         found = ours(point)
         for order, pair in enumerate(zip(found, theirs(point))):
             assert_close(*pair, 1e-9, f"derivative {order} against JAX")

@@ -4,20 +4,17 @@ Between launches every buffer is known, and XLA gives the size of each launch's 
 that space is used over the launch, and how much of it is activations, comes from our own model.
 """
 
-import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from jax.sharding import Sharding
 
-from anfgrad.backend_xla.schedule import Schedule
 from anfgrad.driver import Program
 from anfgrad.ir.cost import Costs, total_bytes
 from anfgrad.ir.graph import Atom, Graph
 from anfgrad.ir.phases import Phase
-from anfgrad.ir.types import is_array, is_ref, nbytes
+from anfgrad.ir.types import nbytes
 from anfgrad.passes.memory import MemoryModel, materialised
 from anfgrad.report.residuals import Residuals, operands_of
 from anfgrad.report.roles import OTHER, STATE, WEIGHTS
@@ -73,7 +70,7 @@ def _held_by_launches(
     part_of |= dict.fromkeys(schedule.constants, CAPTURED)
     part_of |= dict(zip(schedule.params, roles, strict=True))
     live: set[Atom] = {*schedule.params, *schedule.constants}
-    size = _bytes_on_one_device(schedule)
+    size = schedule.bytes_on_one_device
     last_use: dict[Atom, int] = {}
     for i, launch in enumerate(schedule.launches):
         last_use.update(dict.fromkeys((*launch.part.inputs, *launch.part.outputs), i))
@@ -97,23 +94,6 @@ def _held_by_launches(
         for atom in {*part.inputs, *part.outputs}.difference(overwritten):
             if last_use[atom] == i and atom not in lasting:
                 held[part_of.get(atom, TEMPORARIES)] -= size[atom]
-
-
-def _bytes_on_one_device(schedule: Schedule) -> dict[Atom, int]:
-    place: dict[Atom, Any] = dict(zip(schedule.params, schedule.in_shardings, strict=True))
-    for launch in schedule.launches:
-        executable, atoms = launch.kernel.executable, (*launch.part.inputs, *launch.part.outputs)
-        if any(is_ref(atom.type) for atom in atoms):  # Then JAX cannot list their shardings.
-            place = dict.fromkeys(atoms) | place
-        else:
-            shardings = (*executable.input_shardings[0], *executable.output_shardings)
-            place.update(zip(atoms, shardings, strict=False))
-    return {
-        atom: math.prod(sharding.shard_shape(atom.type.shape)) * atom.type.dtype.itemsize
-        if isinstance(sharding, Sharding) and is_array(atom.type)
-        else nbytes(atom.type)
-        for atom, sharding in place.items()
-    }
 
 
 def _modelled_scratch(graph: Graph, costs: Costs, residuals: Residuals) -> list[_Scratch]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from anfgrad.ir.cost import matmul_flops
 from anfgrad.ir.graph import Atom, Graph, Var
-from anfgrad.ir.types import nbytes
+from anfgrad.ir.types import nbytes, size
 from anfgrad.passes.chunk.axes import Split, lengths, splits
 
 
@@ -49,6 +49,10 @@ class RegionFinder:
         pending: list[Atom] = [seed]
         inner: set[Atom] = set()
 
+        def is_like_seed(atom: Atom) -> bool:
+            """A mask of the seed's size is worth slicing too, though it has fewer bytes."""
+            return nbytes(atom.type) > self.limit or size(atom.type) >= size(seed.type)
+
         def join(i: int, value: Atom) -> bool:
             node, axis = nodes[i], axis_of[value]
             for split in [split_of[i]] if i in split_of else splits(node):
@@ -59,7 +63,7 @@ class RegionFinder:
                 if all(at == axis for atom, at in pairs if atom is value):
                     split_of[i] = split
                     for atom, at in pairs:
-                        is_large = nbytes(atom.type) > self.limit and atom in self.producer
+                        is_large = is_like_seed(atom) and atom in self.producer
                         if is_large and at is not None and atom not in axis_of:
                             axis_of[atom] = at
                             pending.append(atom)

@@ -48,7 +48,7 @@ class Menus:
     ) -> list[Estimate]:
         found = [self._estimate(*cut, chunk_bytes) for cut in self._cuts(op, active, seeds)]
         if is_last and isinstance(op.mark, ops.Cell):
-            joint = self._differentiator.joint(op.graph, active, seeds, op.mark, masks=True)
+            joint = self._differentiator.joint(op.graph, active, seeds, op.mark, masks_from=0)
             nodes = (*joint.forward, *joint.backward)
             whole = self._run(nodes, (*joint.outputs, *joint.gradients), chunk_bytes)
             working, seconds, flops = whole
@@ -83,7 +83,7 @@ class Menus:
             # The joint graph depends on the mark only where something cannot be rebuilt.
             is_plain = not graph.effects and graph.features.isdisjoint((ops.Keep, "pure_callback"))
             joint = self._differentiator.joint(
-                graph, active, seeds, ops.Cell() if is_plain else mark, masks=True
+                graph, active, seeds, ops.Cell() if is_plain else mark, masks_from=0
             )
             rebuilt = [joint.forward[i] for i in sorted(self._choose(joint, mark, None))]
             again = live_nodes(rebuilt, free_vars(joint.backward, joint.gradients))

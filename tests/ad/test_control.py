@@ -8,13 +8,13 @@ from jax import lax
 from numpy.testing import assert_allclose
 
 import anfgrad as ag
-from tests.gradient_check import QUICK_TO_COMPILE, check_gradient, check_gradients, random_array
+from tests.gradient_check import check_gradient, check_gradients, random_array
 
 X, W, ROWS = random_array(3), random_array(3, 3), random_array(4, 3)
 
 
 def quick(fn):
-    return ag.compile(fn, compiler_options=QUICK_TO_COMPILE)
+    return ag.compile(fn)
 
 
 def layer(x, w):

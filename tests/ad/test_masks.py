@@ -76,6 +76,9 @@ ROOTS = {
     "custom_vjp": guarded(custom_root),
     "custom_jvp": guarded(jvp_root),
     "within scan": lambda p: lax.map(guarded(jnp.sqrt), p),
+    "around scan": guarded(lambda p: lax.map(jnp.sqrt, p)),
+    "before scan": lambda p: lax.map(lambda x: jnp.where(x[0] > 0, x[1], 0), (p, jnp.sqrt(p))),
+    "barrier": guarded(lambda p: lax.optimization_barrier(jnp.sqrt(p))),
     "cheap cond": lambda p: lax.map(lambda x: lax.cond(x > 0, jnp.sqrt, jnp.zeros_like, x), p),
     "cond under vmap": jax.vmap(lambda x: lax.cond(x > 0, jnp.sqrt, jnp.zeros_like, x)),
 }

@@ -9,7 +9,6 @@ from numpy.testing import assert_allclose
 import anfgrad as ag
 from anfgrad.ir import limits
 from tests.control_flow.support import marked_line
-from tests.gradient_check import QUICK_TO_COMPILE
 
 
 def in_scan(f):
@@ -35,7 +34,7 @@ def nested(wrap, depth):
 @pytest.mark.parametrize("wrap", [in_scan, in_cell])
 def test_the_deepest_nesting_compiles(wrap):
     depth = limits.MOST_NESTING - 1  # The gradient is a level too.
-    slope = ag.compile(ag.grad(nested(wrap, depth)), compiler_options=QUICK_TO_COMPILE)(1.0)
+    slope = ag.compile(ag.grad(nested(wrap, depth)))(1.0)
     assert_allclose(slope, 0.99**depth * jnp.cos(0.99**depth), rtol=1e-5)
 
 

@@ -17,7 +17,6 @@ import anfgrad as ag
 from anfgrad.backend_xla.kernels import Kernel
 from anfgrad.traces import CACHED_SIGNATURES
 from tests.api.support import counted
-from tests.gradient_check import QUICK_TO_COMPILE
 
 X = np.linspace(-1, 1, 32, dtype=np.float32).reshape(8, 4)
 WEIGHTS = [np.eye(4, dtype=np.float32) * scale for scale in (0.5, 0.7, 0.9, 1.1)]
@@ -104,7 +103,7 @@ def test_a_thousand_signatures_keep_a_bounded_cache():
 
 def test_an_evicted_signature_frees_its_executable(monkeypatch):
     monkeypatch.setattr("anfgrad.traces.CACHED_SIGNATURES", 3)
-    double, before = ag.compile(lambda x: 2 * x, compiler_options=QUICK_TO_COMPILE), executables()
+    double, before = ag.compile(lambda x: 2 * x), executables()
     for length in range(1, 13):
         assert np.asarray(double(np.ones(length))).sum() == 2 * length
     assert executables() - before <= 3
@@ -137,11 +136,11 @@ def test_eight_threads_trace_compile_and_run_at_once():
         return value
 
     calls, start = ag.Parameter(0), threading.Barrier(8)
-    shared, traces = counted(ag.value_and_grad(clipped), compiler_options=QUICK_TO_COMPILE)
+    shared, traces = counted(ag.value_and_grad(clipped))
     tick = ag.compile(lambda: calls.assign_add(1))
 
     def work(thread):
-        own = ag.compile(lambda x: clipped([], x) + thread, compiler_options=QUICK_TO_COMPILE)
+        own = ag.compile(lambda x: clipped([], x) + thread)
         x = X[: 6 + 2 * (thread % 2)] * (thread + 1) / 4
         start.wait()
         for _ in range(50):
@@ -175,9 +174,9 @@ def test_empty_arrays(rows, width, hidden, options):
     args = lambda: (jnp.full((width, hidden), 0.3), jnp.full((rows, width), 0.7))
     theirs = jax.value_and_grad(through_empty_arrays, (0, 1))
     ours = ag.value_and_grad(through_empty_arrays, (0, 1))
-    step = ag.compile(ours, compiler_options=QUICK_TO_COMPILE, **options)
+    step = ag.compile(ours, **options)
     assert "peak" in str(step.explain(*args())).lower()
-    expected = jax.jit(theirs, compiler_options=QUICK_TO_COMPILE)(*args())
+    expected = jax.jit(theirs)(*args())
     for pair in zip(jax.tree.leaves(step(*args())), jax.tree.leaves(expected), strict=True):
         assert pair[0].shape == pair[1].shape
         assert_allclose(*pair, rtol=1e-5, atol=1e-6)

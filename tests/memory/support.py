@@ -5,7 +5,6 @@ import jax.numpy as jnp
 
 import anfgrad as ag
 from anfgrad.ir.types import nbytes
-from tests.gradient_check import QUICK_TO_COMPILE
 from tests.sharing.support import assert_close, normal
 
 ROWS, WIDTH, HIDDEN = 256, 8, 32
@@ -33,11 +32,11 @@ def rows(*leading):
 
 
 def compiled(fn, **options):
-    return ag.compile(fn, compiler_options=QUICK_TO_COMPILE, **options)
+    return ag.compile(fn, **options)
 
 
 def jitted(fn):
-    return jax.jit(fn, compiler_options=QUICK_TO_COMPILE)
+    return jax.jit(fn)
 
 
 def bytes_of(*trees):

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import pytest
 
 import anfgrad as ag
-from tests.gradient_check import QUICK_TO_COMPILE
 from tests.sharing.programs import RepeatedProgram
 from tests.sharing.support import assert_close, device
 
@@ -20,10 +19,8 @@ DISPATCH_SECONDS = [1e-12, 1e-12, 1e-3]
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_repeated_program_with_near_misses_gives_what_jax_gives(seed):
     program = RepeatedProgram(seed)
-    expected = jax.jit(program.step(jax), compiler_options=QUICK_TO_COMPILE)(*program.arguments)
-    step = ag.compile(
-        program.step(ag), donate_argnums=(0, 1)[: seed % 4], compiler_options=QUICK_TO_COMPILE
-    )
+    expected = jax.jit(program.step(jax))(*program.arguments)
+    step = ag.compile(program.step(ag), donate_argnums=(0, 1)[: seed % 4])
     with device(dispatch=DISPATCH_SECONDS[seed % 3]):
         found = step(*jax.tree.map(jnp.copy, program.arguments))
     assert_close(found, expected, 2e-4)

@@ -53,7 +53,7 @@ def test_the_manuals_snippets_run(tmp_path, monkeypatch):
     assert Path("run.safetensors").exists()
 
 
-def test_digits_reach_97_percent_held_out():
+def test_digits_reach_97_percent_held_out(optimised_machine_code):
     assert nnx_digits.main() >= 0.97
 
 

@@ -1,0 +1,11 @@
+"""The last rewrites before lowering for one CPU device. They change spelling, not values."""
+
+from anfgrad.backend_xla.cpu.convolutions import fast_convolution
+from anfgrad.backend_xla.cpu.products import with_fast_products
+from anfgrad.ir.builder import rewrite
+from anfgrad.ir.graph import Graph
+
+
+def respell_for_cpu(graph: Graph) -> Graph:
+    graph = with_fast_products(graph)
+    return rewrite(graph, {"conv_general_dilated": [fast_convolution]}, share=False)

@@ -5,6 +5,7 @@ from typing import Protocol
 
 from anfgrad.ad import branches, calls, scan, while_loop
 from anfgrad.ad.activity import Activity, is_barrier
+from anfgrad.ad.any_shape import from_sample
 from anfgrad.ad.custom import custom_k
 from anfgrad.ad.cut import can_rebuild, cut
 from anfgrad.ad.kgraph import Flags, Flows, Joint, KGraph, unmasked
@@ -28,6 +29,7 @@ class Differentiator:
         self._rewrites = rewrites
         self._ks: dict[Hashable, KGraph] = {}
         self._joints: dict[Hashable, Joint] = {}
+        self._rebuilt: dict[Hashable, Collection[int]] = {}
 
     def joint(
         self,
@@ -53,10 +55,18 @@ class Differentiator:
             self._joints[key] = sweep(builder, graph, values, seeds, k_of, unmasked_params=plain)
         return self._joints[key]
 
+    def rebuilt(
+        self, joint: Joint, mark: ops.Mark, loop: ops.Scan | None = None
+    ) -> Collection[int]:
+        key = (id(joint), mark, loop)  # Every joint lives as long as we do.
+        if key not in self._rebuilt:
+            self._rebuilt[key] = self._choose(joint, mark, loop)
+        return self._rebuilt[key]
+
     def cut(
         self, joint: Joint, mark: ops.Mark, loop: ops.Scan | None = None, **how: bool
     ) -> KGraph:
-        return cut(joint, self._choose(joint, mark, loop), **how)
+        return cut(joint, self.rebuilt(joint, mark, loop), **how)
 
     def k(self, node: Node, active: Flags, seeds: Flows, recomputed: bool = False) -> KGraph:
         key = (node.op, types_of(node.inputs), active, seeds, recomputed, keeps_zeros(node))
@@ -78,4 +88,6 @@ class Differentiator:
                 return while_loop.while_k(self, node, op, active, unmasked(seeds))
             case ops.Custom():
                 return with_mask(custom_k(node, op, active, unmasked(seeds)), node, seeds)
+        if k := from_sample(node, lambda sample: self.k(sample, active, seeds)):
+            return k
         return (barrier_k if is_barrier(op) else leaf_k)(node, active, seeds)

@@ -131,6 +131,8 @@ class Search:
         schedule = build_schedule(
             graph, self.boundary, shardings, context.costs, self.cache, run_ahead=run_ahead
         )
+        if self.budget is not None and context.costs.machine.platform == "cpu":
+            schedule.keep_heap_within(schedule.peak_bytes if self.budget == "min" else self.limit)
         self.xla_seconds += time.perf_counter() - start
         return Program(
             graph,

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from anfgrad.backend_xla.cpu import heap
 from anfgrad.backend_xla.kernels import Kernel
 from anfgrad.backend_xla.partition import Part
 from anfgrad.ir.graph import Atom, Const, Graph
@@ -43,6 +44,7 @@ class Schedule:
         self.graph, self.launches, self._place = graph, launches, place
         # Dispatch is asynchronous, and a launch that is only queued may hold memory already.
         self._waits = not run_ahead and len(launches) > 1
+        self._trims: set[int] = set()
         self.params = [param for param in graph.params if param.type is not TOKEN]
         read = dict.fromkeys(atom for launch in launches for atom in launch.part.inputs)
         self.constants = [atom for atom in read if isinstance(atom, Const)]
@@ -78,9 +80,17 @@ class Schedule:
         self._rest[: len(captured)] = captured
         return captured
 
+    def keep_heap_within(self, limit: float) -> None:
+        """For a CPU, where the process's resident memory is what a budget is about."""
+        if self.launches:
+            entering, peaks = zip(*self._live_bytes(), strict=True)
+            self._trims = heap.launches_to_trim_before(peaks, entering, limit)
+
     def __call__(self, arrays: Sequence[Any]) -> Sequence[Any]:
         slots = [*arrays, *self._rest]
-        for executable, inputs, written, freed in self._steps:
+        for position, (executable, inputs, written, freed) in enumerate(self._steps):
+            if position in self._trims:
+                heap.trim()
             slots[written] = executable(*inputs(slots))
             if self._waits and written.start < written.stop:
                 slots[written.start].block_until_ready()
@@ -106,18 +116,20 @@ class Schedule:
 
     def bytes_at_each_launch(self) -> list[int]:
         """The bytes that are live on one device while each launch runs, by XLA's own analysis."""
+        return [peak for _, peak in self._live_bytes()]
+
+    def _live_bytes(self) -> list[tuple[int, int]]:
+        """Before each launch, and during it."""
         held = self.bytes_on_one_device
         live = sum(held[x] for x in self.params) + sum(held[x] for x in self.constants)
         profile = []
         for launch, freed in zip(self.launches, self._freed, strict=True):
             overwritten = launch.part.inputs[: launch.donated]
-            live += sum(held[output] for output in launch.part.outputs)
-            given_up = sum(held[atom] for atom in overwritten)
-            profile.append(
-                live - min(given_up, launch.kernel.reused_bytes) + launch.kernel.temporary_bytes
-            )
+            before, live = live, live + sum(held[output] for output in launch.part.outputs)
+            reused = min(sum(held[atom] for atom in overwritten), launch.kernel.reused_bytes)
+            profile.append((before, live - reused + launch.kernel.temporary_bytes))
             live -= sum(held[atom] for atom in {*freed, *overwritten})
-        return profile or [live]
+        return profile or [(live, live)]
 
     @property
     def peak_bytes(self) -> int:

@@ -1,9 +1,11 @@
 """The pipeline: named passes, in named groups, in the order in which they run."""
 
+import contextlib
+import gc
 import math
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from anfgrad.ad.differentiator import Differentiator
@@ -132,6 +134,19 @@ def optimise(graph: Graph, context: Context) -> Graph:
     return complete(prepare(graph, context), context)
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Graphs hold no cycles, yet a third of the passes' time would go to searching them."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@_collector_paused()
 def run(groups: Sequence[Group], graph: Graph, context: Context) -> Graph:
     for group in groups:
         if group.only_if_final and not context.final:

@@ -1,4 +1,4 @@
-"""The last rewrites before lowering for one CPU device. They change spelling, not values."""
+"""What only the CPU needs. The rewrites here come last, and change spelling, not values."""
 
 from anfgrad.backend_xla.cpu.convolutions import fast_convolution
 from anfgrad.backend_xla.cpu.products import with_fast_products

@@ -48,15 +48,16 @@ def _with_features_last(image: Array, kernel: Array, op: ops.Prim) -> Array:
 
 
 def _is_kernel_gradient(node: Node) -> bool:
-    """Whether a large window slides a few places, in two dimensions, with no stride or groups."""
+    """Whether a large window slides a few places, one at a time, in two dimensions and one group."""
     assert isinstance(node.op, ops.Prim)
     params, result = node.op.params, node.outputs[0].type
     _, window_spec, out_spec = params["dimension_numbers"]
-    steps = (*params["window_strides"], *params["lhs_dilation"], *params["rhs_dilation"])
+    steps = (*params["window_strides"], *params["lhs_dilation"])
     return (
         result.ndim == 4
         and matmul_flops(node) >= _FEWEST_FLOPS
         and {*steps, params["feature_group_count"], params["batch_group_count"]} == {1}
+        and max(params["rhs_dilation"]) <= 2  # The window's gaps are multiplied too.
         and all(x.type.dtype == result.dtype == np.float32 for x in node.inputs)
         and isinstance(params["precision"], tuple | None)
         and all(
@@ -66,16 +67,16 @@ def _is_kernel_gradient(node: Node) -> bool:
     )
 
 
-def _shifted(x: Array, axis: int, starts: Sequence[int], length: int) -> Array:
-    """A copy from each start along `axis`, zero out of bounds, side by side on the last axis."""
+def _span(x: Array, axis: int, start: int, length: int, spacing: int = 1) -> Array:
+    """Part of `x` with its elements `spacing` apart, and zeros between them and out of bounds."""
+    edges = [(0, 0, 0)] * x.ndim
+    edges[axis] = (-start, start + length - (x.shape[axis] - 1) * spacing - 1, spacing - 1)
+    return lax.pad(x, np.float32(0), edges)
 
-    def copy(start: int) -> Array:
-        edges = [(0, 0, 0)] * x.ndim
-        edges[axis] = (-start, start + length - x.shape[axis], 0)
-        return lax.pad(x, np.float32(0), edges)
 
+def _side_by_side(copies: Sequence[Array]) -> Array:
     # XLA fuses a stack into one kernel, and a concatenation on the last axis into none.
-    return jnp.stack(list(map(copy, starts)), -2).reshape(-1, len(starts) * x.shape[-1])
+    return jnp.stack(copies, -2).reshape(-1, len(copies) * copies[0].shape[-1])
 
 
 def _as_one_product(image: Array, window: Array, op: ops.Prim, taps: Sequence[int]) -> Array:
@@ -88,9 +89,16 @@ def _as_one_product(image: Array, window: Array, op: ops.Prim, taps: Sequence[in
         for x, spec in [(image, image_spec), (window, window_spec)]
     )
 
+    down, across = op.params["rhs_dilation"]
+    height = (window.shape[1] - 1) * down + 1
+
     def add(total: Array, pair: Sequence[Array]) -> tuple[Array, Any]:
-        by_row = _shifted(pair[0], 1, range(-top, taps[0] - top), window.shape[1])
-        by_column = _shifted(pair[1], 2, range(left, left - taps[1], -1), image.shape[2])
+        rows = [
+            lax.slice_in_dim(_span(pair[0], 1, i - top, height), 0, None, down, 1)
+            for i in range(taps[0])
+        ]
+        columns = [_span(pair[1], 2, left - j, image.shape[2], across) for j in range(taps[1])]
+        by_row, by_column = _side_by_side(rows), _side_by_side(columns)
         numbers = (((0,), (0,)), ((), ()))
         return total + lax.dot_general(by_row, by_column, numbers, op.params["precision"]), None
 

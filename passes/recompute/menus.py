@@ -14,7 +14,6 @@ from anfgrad.ir.types import nbytes
 from anfgrad.passes.chunk import chunk
 from anfgrad.passes.memory import MemoryModel
 from anfgrad.passes.recompute.loops import Depth, deepen, depths
-from anfgrad.passes.recompute.min_cut import ResidualChooser
 
 # Prices for a kept byte, as multiples of what rebuilding everything costs for each byte it spares.
 _PRICE_STEPS = (0.5, 2.0)
@@ -39,14 +38,22 @@ class Menus:
 
     def __init__(self, differentiator: Differentiator, costs: Costs) -> None:
         self._differentiator, self._costs = differentiator, costs
-        self._choose, self._memory = ResidualChooser(costs), MemoryModel()
+        self._memory = MemoryModel()
         self._cuts = functools.cache(self._all_cuts)
         self.estimates = functools.cache(self._estimates)
 
     def _estimates(
-        self, op: ops.Call, active: Flags, seeds: Flows, is_last: bool, chunk_bytes: float
+        self,
+        op: ops.Call,
+        active: Flags,
+        seeds: Flows,
+        is_last: bool,
+        chunk_bytes: float,
+        any_size: bool,
     ) -> list[Estimate]:
-        found = [self._estimate(*cut, chunk_bytes) for cut in self._cuts(op, active, seeds)]
+        """With `any_size`, the ways that only trade time for memory are left out."""
+        cuts = self._cuts(op, active, seeds, any_size)
+        found = [self._estimate(*cut, chunk_bytes) for cut in cuts]
         if is_last and isinstance(op.mark, ops.Cell):
             joint = self._differentiator.joint(op.graph, active, seeds, op.mark, masks_from=0)
             nodes = (*joint.forward, *joint.backward)
@@ -57,7 +64,7 @@ class Menus:
         return found
 
     def _all_cuts(
-        self, op: ops.Call, active: Flags, seeds: Flows
+        self, op: ops.Call, active: Flags, seeds: Flows, any_size: bool
     ) -> list[tuple[Choice, Joint, tuple[Node, ...]]]:
         assert op.mark is not None
         if isinstance(op.mark, ops.Keep):
@@ -65,7 +72,7 @@ class Menus:
         made = max(1, sum(total_bytes(n.outputs) for g in op.graph.walk() for n in g.nodes))
         price = max(self._costs.machine.keep_price, 3 * self._costs.of_graph(op.graph)[0] / made)
         marks: list[ops.Mark] = [op.mark]
-        if isinstance(op.mark, ops.Cell):
+        if isinstance(op.mark, ops.Cell) and not any_size:
             marks += [*(ops.Cell(step * price) for step in _PRICE_STEPS), ops.Recompute()]
         tried = depths(op.graph, 4 * self._costs.machine.keep_price)
         distinct = {deepen(op.graph, depth): depth for depth in tried}
@@ -85,7 +92,7 @@ class Menus:
             joint = self._differentiator.joint(
                 graph, active, seeds, ops.Cell() if is_plain else mark, masks_from=0
             )
-            rebuilt = [joint.forward[i] for i in sorted(self._choose(joint, mark, None))]
+            rebuilt = [joint.forward[i] for i in sorted(self._differentiator.rebuilt(joint, mark))]
             again = live_nodes(rebuilt, free_vars(joint.backward, joint.gradients))
             if (key := tuple(map(id, again))) not in seen:
                 seen.add(key)

@@ -127,7 +127,7 @@ class _Problem:
         default = self.default
         # The last layout leaves the largest values inside segments, where they can be chunked.
         first = self.layouts[-1 if self.largest > default else 0]
-        fastest = first.chain(default).fastest
+        fastest = first.chain(default, allowance == math.inf).fastest
         if peak_of(fastest) <= allowance:
             _merge(plan, Plan(peak_of(fastest), default, True, False, 1))
             return first.rebuilt(fastest)
@@ -179,28 +179,28 @@ class _Segments:
             with_mark(graph.nodes[start:stop], self.liveness.exported(start, stop), ops.Cell())
             for start, stop in itertools.pairwise(cuts)
         ]
-        self._chains: dict[float, Chain] = {}
+        self._chains: dict[tuple[float, bool], Chain] = {}
 
-    def chain(self, chunk_bytes: float) -> Chain:
-        if chunk_bytes not in self._chains:
+    def chain(self, chunk_bytes: float, any_size: bool = False) -> Chain:
+        if (way := (chunk_bytes, any_size)) not in self._chains:
             crossing = self.liveness.crossing()
             held: set[Atom] = {*self.graph.params}
             segments = []
             for i, call in enumerate(self.calls):
                 fresh = [isinstance(x, Var) and x not in held for x in call.inputs]
                 held.update(call.inputs)
-                segments.append(self._segment(i, call, fresh, crossing[self.cuts[i]], chunk_bytes))
-            self._chains[chunk_bytes] = Chain(segments)
-        return self._chains[chunk_bytes]
+                segments.append(self._segment(i, call, fresh, crossing[self.cuts[i]], way))
+            self._chains[way] = Chain(segments)
+        return self._chains[way]
 
     def _segment(
-        self, i: int, call: Node, is_new: Sequence[bool], entering: float, chunk_bytes: float
+        self, i: int, call: Node, is_new: Sequence[bool], entering: float, way: tuple[float, bool]
     ) -> Segment:
         active = tuple(atom in self.active for atom in call.inputs)
         seeds = unmasked(v in self.active and v in self.useful for v in call.outputs)
         is_last = i == len(self.calls) - 1
         menu = []
-        for e in self.planner.menus.estimates(call.op, active, seeds, is_last, chunk_bytes):
+        for e in self.planner.menus.estimates(call.op, active, seeds, is_last, *way):
             # An input is charged to the first segment that reads it; parameters exist anyway.
             kept = e.kept + total_bytes(call.inputs[j] for j in e.kept_inputs if is_new[j])
             peak = max(kept, entering + e.working)

@@ -45,15 +45,16 @@ def test_a_product_becomes_one_of_matrices(spec):
 
 
 @pytest.mark.parametrize(
-    ("layout", "image", "kernel", "padding"),
+    ("layout", "image", "kernel", "strides", "padding"),
     [
-        (("NHWC", "HWIO", "NHWC"), (22, 24, 20, 16), (3, 3, 16, 12), "SAME"),
-        (("NCHW", "OIHW", "NCHW"), (7, 24, 20, 28), (16, 24, 2, 5), "VALID"),
-        (("HWCN", "IHWO", "WNCH"), (20, 28, 24, 7), (24, 4, 1, 32), [(3, -1), (0, 2)]),
+        (("NHWC", "HWIO", "NHWC"), (22, 24, 20, 16), (3, 3, 16, 12), (1, 1), "SAME"),
+        (("NHWC", "HWIO", "NHWC"), (22, 24, 21, 32), (3, 3, 32, 12), (2, 2), "SAME"),
+        (("NCHW", "OIHW", "NCHW"), (7, 24, 20, 28), (32, 24, 2, 5), (1, 2), "VALID"),
+        (("HWCN", "IHWO", "WNCH"), (20, 28, 24, 7), (24, 4, 1, 48), (2, 1), [(3, -1), (0, 2)]),
     ],
 )
-def test_a_kernel_gradient_becomes_a_product(layout, image, kernel, padding):
-    fn = lambda x, w: lax.conv_general_dilated(x, w, (1, 1), padding, dimension_numbers=layout)
+def test_a_kernel_gradient_becomes_a_product(layout, image, kernel, strides, padding):
+    fn = lambda x, w: lax.conv_general_dilated(x, w, strides, padding, dimension_numbers=layout)
     args = [random_array(*shape, dtype=np.float32) for shape in (image, kernel)]
     assert nodes_after(jax.grad(lambda x, w: fn(x, w).sum(), 1), args, "dot_general")
     check_value_and_gradients(fn, *args)

@@ -1,6 +1,7 @@
 """Checks that a graph is well formed: one definition each, in order, with types that agree."""
 
 import graphlib
+import weakref
 from collections.abc import Sequence
 
 import jax
@@ -15,11 +16,17 @@ from anfgrad.ir.types import TOKEN, Type, interchangeable, is_array, is_distribu
 Signature = tuple[Sequence[Type], Sequence[Type]]
 
 
+# By identity: graphs are immutable, but equal ones may differ in the very types that we check.
+_passed: weakref.WeakValueDictionary[int, Graph] = weakref.WeakValueDictionary()
+
+
 def verify(graph: Graph, *, types: bool = True) -> None:
-    for inner in graph.walk():
+    for inner in (inner for inner in graph.walk() if id(inner) not in _passed):
         _check_order(inner)
-        for node in inner.nodes if types else ():
-            _check_types(inner, node)
+        if types:
+            for node in inner.nodes:
+                _check_types(inner, node)
+            _passed[id(inner)] = inner
 
 
 def _describe(graph: Graph, node: Node) -> str:

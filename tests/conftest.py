@@ -4,7 +4,7 @@ import gc
 import os
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
-os.environ["ANFGRAD_VERIFY"] = "1"  # Run the verifier between passes.
+os.environ.setdefault("ANFGRAD_VERIFY", "1")  # Run the verifier between passes.
 # Most tests wait for LLVM, which has no say in fusions, buffers or shardings.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "true")
 

@@ -21,9 +21,7 @@ KEY = jax.random.key(0)
 X, MATRIX = random_array(2, 6, 4, dtype=np.float32), random_array(4, 4, dtype=np.float32)
 WEIGHTS = {"matrix": jnp.asarray(MATRIX), "bias": jnp.asarray(X[0, 0])}
 
-ours = ag.compile
 smallest = ag.compile(memory_budget="min")
-theirs = lambda fn: jax.jit(fn)
 
 
 def score(tree):
@@ -41,7 +39,7 @@ def assert_close(found, expected, tolerance=1e-3):
 
 def assert_same_gradient(loss, point, compile=smallest, **options):
     found = compile(ag.value_and_grad(loss, **options))(point)
-    assert_close(found, theirs(jax.value_and_grad(loss, **options))(point))
+    assert_close(found, jax.jit(jax.value_and_grad(loss, **options))(point))
 
 
 class Block(nn.Module):
@@ -70,7 +68,7 @@ def test_linen_layers_and_lifted_transforms():
         y, statistics = Linen().apply(given, X, rngs={"dropout": KEY}, mutable=["batch_stats"])
         return score(y), statistics
 
-    assert_same_gradient(loss, variables["params"], ours, has_aux=True)
+    assert_same_gradient(loss, variables["params"], ag.compile, has_aux=True)
 
 
 def test_nnx_layers_with_their_state():
@@ -93,7 +91,7 @@ def test_nnx_layers_with_their_state():
 
         return [step(model, optimizer) for _ in range(2)], nnx.state((model, optimizer))
 
-    assert_close(train(ours, ag.value_and_grad), train(nnx.jit, nnx.value_and_grad))
+    assert_close(train(ag.compile, ag.value_and_grad), train(nnx.jit, nnx.value_and_grad))
 
 
 def test_equinox_layers_with_a_named_axis():
@@ -141,7 +139,7 @@ def test_optax_optimizer(name):
     values = lambda: jax.tree.map(lambda parameter: parameter.value, parameters)
     optimizer = ag.Optimizer(transform, parameters)
 
-    @ours
+    @ag.compile
     def step():
         value, grad = ag.value_and_grad(regression)(values())
         optimizer.update(grad, value=value, grad=grad, value_fn=regression)
@@ -153,7 +151,7 @@ def test_optax_optimizer(name):
         return optax.apply_updates(weights, updates), state
 
     expected = WEIGHTS, transform.init(WEIGHTS)
-    plain_step = theirs(plain_step) if name in ("lbfgs", "MultiSteps") else plain_step
+    plain_step = jax.jit(plain_step) if name in ("lbfgs", "MultiSteps") else plain_step
     for _ in range(2):
         step()
         expected = plain_step(*expected)
@@ -197,7 +195,7 @@ def test_adaptive_diffrax_solve():
         return solution.ys[0]
 
     exact = jnp.exp(-0.7)
-    assert_close(ours(ag.value_and_grad(loss))(0.7), (exact, -exact))
+    assert_close(ag.compile(ag.value_and_grad(loss))(0.7), (exact, -exact))
 
 
 def test_half_precision_with_a_loss_scale_that_overflows_and_recovers():
@@ -228,4 +226,4 @@ def test_flax_dynamic_scale():
         return scaler.value_and_grad(in_half)(weights)
 
     scaler = DynamicScale(scale=1024.0)
-    assert_close(ours(step)(scaler, WEIGHTS), theirs(step)(scaler, WEIGHTS), 1e-2)
+    assert_close(ag.compile(step)(scaler, WEIGHTS), jax.jit(step)(scaler, WEIGHTS), 1e-2)

@@ -17,8 +17,8 @@ from anfgrad.ir.types import is_distributed
 
 _FEWEST_FLOPS = 2**24
 _MOST_TAPS = 7
-# The shifted copies of a slice this large stay in a core's cache.
-_SLICE_BYTES = 2**19
+# The shifted copies of a slice this large stay in cache.
+_SLICE_BYTES = 2**20
 
 
 def fast_convolution(builder: Builder, node: Node) -> Sequence[Atom] | None:
@@ -48,7 +48,7 @@ def _with_features_last(image: Array, kernel: Array, op: ops.Prim) -> Array:
 
 
 def _is_kernel_gradient(node: Node) -> bool:
-    """Whether a large window slides a few places, one at a time, in two dimensions and one group."""
+    """Whether a large window slides a few single steps, in two dimensions and one group."""
     assert isinstance(node.op, ops.Prim)
     params, result = node.op.params, node.outputs[0].type
     _, window_spec, out_spec = params["dimension_numbers"]

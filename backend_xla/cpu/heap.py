@@ -24,9 +24,9 @@ def launches_to_trim_before(
             chosen.add(i)
             resident = 0
         resident = max(resident, peak)
-    return chosen if hasattr(_LIBC, "malloc_trim") else set()
+    return chosen
 
 
 def trim() -> None:
-    assert _LIBC is not None
-    _LIBC.malloc_trim(0)
+    if _LIBC and hasattr(_LIBC, "malloc_trim"):
+        _LIBC.malloc_trim(0)

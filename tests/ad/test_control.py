@@ -13,10 +13,6 @@ from tests.gradient_check import check_gradient, check_gradients, random_array
 X, W, ROWS = random_array(3), random_array(3, 3), random_array(4, 3)
 
 
-def quick(fn):
-    return ag.compile(fn)
-
-
 def layer(x, w):
     return jnp.tanh(w @ x)
 
@@ -116,18 +112,18 @@ def drift_slope(x, n):
 
 def test_while_of_any_length_from_one_executable():
     with jax.enable_x64(True):
-        compiled = quick(ag.value_and_grad(drift))
+        compiled = ag.compile(ag.value_and_grad(drift))
         for n in [*range(70), 127, 128, 129, 1000, 4097, 20_000]:
             assert_allclose(compiled(0.7, n), drift_slope(0.7, n), rtol=1e-8, err_msg=f"{n} trips")
 
 
 def test_while_memory_does_not_depend_on_the_trip_count():
     loss = lambda x, n: drift(x, n).sum()
-    assert quick(ag.grad(loss)).explain(jnp.ones(1024), 10**6).peak_bytes < 200 * 4096
+    assert ag.compile(ag.grad(loss)).explain(jnp.ones(1024), 10**6).peak_bytes < 200 * 4096
 
 
 def test_second_derivative_of_while():
-    compiled = quick(ag.grad(ag.grad(power)))
+    compiled = ag.compile(ag.grad(ag.grad(power)))
     for n in (0, 1, 2, 5, 100):
         assert_allclose(compiled(1.01, n), n * (n - 1) * 1.01 ** (n - 2), rtol=1e-4)
 
@@ -136,7 +132,7 @@ def test_nested_while():
     def triangle(x, n):
         return lax.fori_loop(0, n, lambda i, y: y * power(x, i), 1.0)
 
-    compiled = quick(ag.grad(triangle))
+    compiled = ag.compile(ag.grad(triangle))
     for n in (0, 1, 4, 40):
         exponent = n * (n - 1) // 2
         assert_allclose(compiled(1.001, n), exponent * 1.001 ** (exponent - 1), rtol=1e-3)
@@ -146,9 +142,9 @@ def test_while_under_vmap_in_either_order():
     x, n = jnp.array([1.1, 0.9, 1.01, 2.0]), jnp.array([0, 3, 70, 1])
     expected = n * x ** (n - 1.0)
     outside = jax.vmap(ag.grad(power))
-    assert_allclose(quick(outside)(x, n), expected, rtol=1e-4)
+    assert_allclose(ag.compile(outside)(x, n), expected, rtol=1e-4)
     inside = ag.grad(lambda x: jax.vmap(power)(x, n).sum())
-    assert_allclose(quick(inside)(x), expected, rtol=1e-4)
+    assert_allclose(ag.compile(inside)(x), expected, rtol=1e-4)
 
 
 def test_finished_lane_leaks_no_nan():
@@ -156,7 +152,7 @@ def test_finished_lane_leaks_no_nan():
         return lax.while_loop(lambda y: y > 0, lambda y: jnp.sqrt(y) - step, x)
 
     loss = lambda x, step: jax.vmap(shrink, (0, None))(x, step).sum()
-    of_x, of_step = quick(ag.grad(loss, (0, 1)))(jnp.array([-1.0, 1.0, 36.0]), 2.0)
+    of_x, of_step = ag.compile(ag.grad(loss, (0, 1)))(jnp.array([-1.0, 1.0, 36.0]), 2.0)
     assert_allclose(of_x, [1, 0.5, 1 / 48], rtol=1e-6)
     assert_allclose(of_step, -2.25)
 
@@ -176,7 +172,9 @@ def test_while_with_keys_an_inactive_carry_and_a_test_on_the_argument():
         return carry
 
     expected = jax.grad(noisy)(2.2, python_loop)
-    assert_allclose(quick(ag.grad(lambda x: noisy(x, lax.while_loop)))(2.2), expected, rtol=1e-5)
+    assert_allclose(
+        ag.compile(ag.grad(lambda x: noisy(x, lax.while_loop)))(2.2), expected, rtol=1e-5
+    )
 
 
 def test_while_within_scan_cond_and_recompute():
@@ -184,7 +182,7 @@ def test_while_within_scan_cond_and_recompute():
         guarded = ag.recompute(lambda y, n: lax.cond(n > 1, power, lambda y, n: y, y, n))
         return lax.scan(lambda y, n: (guarded(y, n), None), x, counts)[0]
 
-    assert_allclose(quick(ag.grad(f))(1.1, jnp.array([2, 0, 3])), 6 * 1.1**5, rtol=1e-5)
+    assert_allclose(ag.compile(ag.grad(f))(1.1, jnp.array([2, 0, 3])), 6 * 1.1**5, rtol=1e-5)
 
 
 def test_print_in_a_loop_runs_once_for_each_trip():
@@ -194,7 +192,7 @@ def test_print_in_a_loop_runs_once_for_each_trip():
         jax.debug.callback(lambda i: seen.append(int(i)), i, ordered=True)
         return y * y
 
-    slope = quick(ag.grad(lambda x, n: lax.fori_loop(0, n, step, x)))(1.0, 3)
+    slope = ag.compile(ag.grad(lambda x, n: lax.fori_loop(0, n, step, x)))(1.0, 3)
     jax.effects_barrier()
     assert (slope, seen) == (8.0, [0, 1, 2])
 
@@ -206,7 +204,7 @@ def test_effect_in_a_loops_test_runs_once_for_each_test():
         jax.debug.callback(lambda y: seen.append(float(y)), y, ordered=True)
         return y < 10
 
-    slope = quick(ag.grad(lambda x: lax.while_loop(test, lambda y: y * x, x)))(2.0)
+    slope = ag.compile(ag.grad(lambda x: lax.while_loop(test, lambda y: y * x, x)))(2.0)
     jax.effects_barrier()
     assert (slope, seen) == (32.0, [2, 4, 8, 16])
 
@@ -217,5 +215,5 @@ def test_gradient_within_scan_and_vmap():
         total = lax.scan(lambda total, row: (total + of_row(w, row), None), 0 * w, ROWS)[0]
         return jnp.sum(total * jax.vmap(of_row, (None, 0))(w, ROWS))
 
-    found = quick(ag.grad(lambda w: accumulated(ag, w)))(W)
+    found = ag.compile(ag.grad(lambda w: accumulated(ag, w)))(W)
     assert_allclose(found, jax.jit(jax.grad(lambda w: accumulated(jax, w)))(W), atol=1e-4)

@@ -31,24 +31,16 @@ def rows(*leading):
     return normal(7, 1, *leading, ROWS, WIDTH)[0]
 
 
-def compiled(fn, **options):
-    return ag.compile(fn, **options)
-
-
-def jitted(fn):
-    return jax.jit(fn)
-
-
 def bytes_of(*trees):
     return sum(nbytes(jax.typeof(leaf)) for leaf in jax.tree.leaves(trees))
 
 
 def assert_fits(step_of, args, share, tolerance=1e-4):
     """`step_of(ag)` gives what `step_of(jax)` gives, in `share` of the working memory it takes."""
-    reference = jitted(step_of(jax)).lower(*args).compile()
+    reference = jax.jit(step_of(jax)).lower(*args).compile()
     expected = reference(*args)
     budget = bytes_of(args, expected) + int(share * reference.memory_analysis().temp_size_in_bytes)
-    step = compiled(step_of(ag), memory_budget=budget)
+    step = ag.compile(step_of(ag), memory_budget=budget)
     assert_close(step(*args), expected, tolerance)
     report = step.explain(*args)
     assert report.peak_bytes <= budget

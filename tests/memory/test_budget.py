@@ -6,13 +6,15 @@ from unittest import mock
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import lax
 
 import anfgrad as ag
 from anfgrad import driver
+from anfgrad.backend_xla.cpu.heap import launches_to_trim_before
 from anfgrad.budget import read_budget
-from tests.memory.support import assert_fits, compiled, layer, layers, rows, stack
+from tests.memory.support import assert_fits, layer, layers, rows, stack
 from tests.sharing.support import cheap_launches, launches
 
 
@@ -38,10 +40,10 @@ def test_an_impossible_budget_names_one_that_works_before_anything_runs():
         return ag.grad(stack)(weights, x)
 
     with pytest.raises(ag.MemoryBudgetError, match=r"f32\[.*support\.py:\d+") as raised:
-        compiled(step, memory_budget="1KiB")(*args)
+        ag.compile(step, memory_budget="1KiB")(*args)
     least = raised.value.minimum_bytes
     assert calls.value == 0 and f"{least} bytes" in str(raised.value)
-    assert compiled(step, memory_budget=least).explain(*args).peak_bytes <= least
+    assert ag.compile(step, memory_budget=least).explain(*args).peak_bytes <= least
 
 
 def with_skips(system, weights, x):
@@ -100,9 +102,15 @@ def test_a_deep_schedule_keeps_less_than_each_layers_input():
 
 def test_with_no_budget_a_step_is_planned_to_fit_the_device(caplog):
     args = (layers(8), rows())
-    fastest = compiled(ag.grad(stack)).explain(*args).peak_bytes
+    fastest = ag.compile(ag.grad(stack)).explain(*args).peak_bytes
     with mock.patch.object(driver, "free_bytes", lambda _: 0.7 * fastest):
         with caplog.at_level(logging.WARNING, "anfgrad"):
-            peak = compiled(ag.grad(stack)).explain(*args).peak_bytes
+            peak = ag.compile(ag.grad(stack)).explain(*args).peak_bytes
     assert peak - sum(x.nbytes for x in jax.tree.leaves(args)) <= 0.7 * fastest
     assert "free memory" in caplog.text
+
+
+def test_heap_is_trimmed_only_where_idle_memory_would_break_the_budget():
+    peaks, entering = (np.array(x) * 2**20 for x in ([30, 60, 58, 50, 20], [0, 25, 57, 15, 10]))
+    assert launches_to_trim_before(peaks, entering, 62 * 2**20) == {3}
+    assert launches_to_trim_before(peaks, entering, 100 * 2**20) == set()

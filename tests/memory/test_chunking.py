@@ -11,7 +11,7 @@ import pytest
 from jax import lax
 
 import anfgrad as ag
-from tests.memory.support import assert_fits, compiled, jitted
+from tests.memory.support import assert_fits
 from tests.sharing.support import assert_close, device, normal
 
 LENGTH = 251  # A prime, so no size of slice divides it.
@@ -71,7 +71,7 @@ def test_slices_of_a_bfloat16_sum_are_added_in_float32():
 
     x, y = jnp.ones(4001, jnp.bfloat16), jnp.ones(2, jnp.bfloat16)
     with device(chunk_bytes=16):
-        step = compiled(totals)
+        step = ag.compile(totals)
         np.testing.assert_array_equal(step(x, y), jnp.full(2, 4001, jnp.bfloat16))
 
 
@@ -127,5 +127,5 @@ def test_a_random_program_gives_in_slices_what_it_gives_whole(seed):
 
     args = (normal(seed, 1, SIDE, SIDE)[0], normal(seed + 1, SIDE, SIDE))
     with device(chunk_bytes=rng.choice([200, 500, 700])):
-        found = compiled(ag.value_and_grad(loss, (0, 1), has_aux=True))(*args)
-    assert_close(found, jitted(jax.value_and_grad(loss, (0, 1), has_aux=True))(*args), 2e-4)
+        found = ag.compile(ag.value_and_grad(loss, (0, 1), has_aux=True))(*args)
+    assert_close(found, jax.jit(jax.value_and_grad(loss, (0, 1), has_aux=True))(*args), 2e-4)

@@ -9,7 +9,7 @@ import anfgrad as ag
 from anfgrad.ir.evaluator import Evaluator
 from anfgrad.ir.importer import trace
 from anfgrad.passes.recompute.loops import Depth, deepen
-from tests.memory.support import assert_fits, compiled, jitted, layer, layers, rows, stack
+from tests.memory.support import assert_fits, layer, layers, rows, stack
 from tests.sharing.support import assert_close, normal
 
 
@@ -34,7 +34,7 @@ def test_levels_visit_every_trip_once_and_in_order(length, levels, reverse):
     graph = trace(digest, [jax.typeof(xs)])
     split = deepen(graph, Depth(levels))
     assert split != graph
-    assert_close(jitted(lambda xs: Evaluator().run(split, [xs]))(xs), jitted(digest)(xs), 0)
+    assert_close(jax.jit(lambda xs: Evaluator().run(split, [xs]))(xs), jax.jit(digest)(xs), 0)
 
 
 def test_a_scan_of_prime_length_fits_far_below_one_carry_a_trip():
@@ -67,5 +67,5 @@ def test_accumulation_is_flat_in_the_number_of_microbatches():
 
     few = assert_fits(step_of, (layers(6), rows(2)), 0.5)
     more = rows(50).nbytes - rows(2).nbytes
-    many = compiled(step_of(ag), memory_budget=few.peak_bytes + more + 1024)
+    many = ag.compile(step_of(ag), memory_budget=few.peak_bytes + more + 1024)
     assert many.explain(layers(6), rows(50)).peak_bytes <= few.peak_bytes + more + 1024

@@ -10,7 +10,7 @@ import pytest
 from jax.ad_checkpoint import checkpoint_name
 
 import anfgrad as ag
-from tests.memory.support import compiled, jitted, layer, layers, rows, stack
+from tests.memory.support import layer, layers, rows, stack
 from tests.sharing.support import assert_close, executed, final_graph, normal, written
 
 POLICIES = jax.checkpoint_policies
@@ -39,7 +39,7 @@ def gradient(system, fn):
 
 @pytest.fixture(scope="module")
 def expected():
-    return jitted(gradient(jax, block(plain, plain, plain)))(W, X)
+    return jax.jit(gradient(jax, block(plain, plain, plain)))(W, X)
 
 
 def with_policy(policy):
@@ -65,7 +65,7 @@ MARKS = {
 
 @pytest.mark.parametrize(("marks", "rebuilt"), MARKS.values(), ids=MARKS)
 def test_the_innermost_mark_decides_what_runs_again(marks, rebuilt, expected):
-    step = compiled(gradient(ag, block(*marks)))
+    step = ag.compile(gradient(ag, block(*marks)))
     assert_close(step(W, X), expected)
     assert executed(final_graph(step.explain(W, X)))["dot_general"] == 9 + rebuilt
 
@@ -78,7 +78,7 @@ def test_a_flax_remat_is_a_mark():
 
     params, counts = {"params": {"Dense_0": {"kernel": W}}}, []
     for module in (Block, nn.remat(Block)):
-        report = compiled(gradient(ag, module().apply)).explain(params, X)
+        report = ag.compile(gradient(ag, module().apply)).explain(params, X)
         counts.append(executed(final_graph(report))["dot_general"])
     assert counts == [3, 4]
 
@@ -86,7 +86,7 @@ def test_a_flax_remat_is_a_mark():
 def test_xla_does_not_undo_recomputation():
     def working_bytes(mark):
         loss = functools.partial(stack, layer=mark(layer))
-        memory = compiled(ag.grad(loss)).explain(layers(8), rows()).memory
+        memory = ag.compile(ag.grad(loss)).explain(layers(8), rows()).memory
         return memory["activations"] + memory["temporaries"]
 
     assert working_bytes(ag.recompute) < working_bytes(ag.no_recompute) / 2
@@ -96,7 +96,7 @@ def test_dropped_outputs_are_not_kept_for_the_next_operation():
     def peak(outputs):
         widen = ag.recompute(lambda w, x: jnp.sin(x @ w["up"]), outputs=outputs)
         loss = functools.partial(stack, layer=lambda w, x: widen(w, x) @ w["down"])
-        return compiled(ag.grad(loss)).explain(layers(8), rows()).peak_bytes
+        return ag.compile(ag.grad(loss)).explain(layers(8), rows()).peak_bytes
 
     assert peak(True) < 0.7 * peak(False)
 
@@ -107,10 +107,10 @@ def test_a_shared_cell_is_cut_once_and_a_call_with_no_gradient_keeps_nothing():
     def loss(w, x):
         return shared(w, shared(w, shared(w, x))).sum()
 
-    graph = final_graph(compiled(lambda w, x: ag.value_and_grad(loss)(w, x)).explain(W, X))
+    graph = final_graph(ag.compile(lambda w, x: ag.value_and_grad(loss)(w, x)).explain(W, X))
     assert executed(graph)["dot_general"] == 3 * 11 - 1
     assert written(graph)["dot_general"] <= 3 + 8 + 7  # The first call needs no gradient by `x`.
-    inference = final_graph(compiled(loss).explain(W, X))
+    inference = final_graph(ag.compile(loss).explain(W, X))
     assert [len(n.outputs) for n in inference.nodes if n.op.graphs] == [1, 1, 1]
     assert "Fence" not in executed(inference)
 
@@ -121,7 +121,7 @@ def test_the_smallest_plan_obeys_no_recompute(within):
     one = within(lambda w, x: kept(layer(w, x)))
     step = ag.value_and_grad(functools.partial(stack, layer=one))
     fastest, smallest = (
-        executed(final_graph(compiled(step, memory_budget=budget).explain(layers(4), rows())))
+        executed(final_graph(ag.compile(step, memory_budget=budget).explain(layers(4), rows())))
         for budget in (None, "min")
     )
     assert smallest["sin"] > fastest["sin"]
@@ -137,8 +137,8 @@ def test_a_write_and_a_print_happen_once_under_the_smallest_plan(capsys):
         return layer(w, x) * count.value
 
     args, scales = (layers(2), rows()), iter([1.0, 2.0])
-    step = compiled(ag.grad(functools.partial(stack, layer=counting)), memory_budget="min")
+    step = ag.compile(ag.grad(functools.partial(stack, layer=counting)), memory_budget="min")
     reference = functools.partial(stack, layer=lambda w, x: layer(w, x) * next(scales))
-    assert_close(step(*args), jitted(jax.grad(reference))(*args))
+    assert_close(step(*args), jax.jit(jax.grad(reference))(*args))
     jax.effects_barrier()
     assert count.value == 2 and capsys.readouterr().out.split() == ["layer"] * 2

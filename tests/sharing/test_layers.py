@@ -10,7 +10,7 @@ import pytest
 from flax import nnx
 
 import anfgrad as ag
-from tests.memory.support import compiled, jitted, layer, layers, rows, stack
+from tests.memory.support import layer, layers, rows, stack
 from tests.sharing.support import (
     assert_close,
     cheap_launches,
@@ -91,7 +91,7 @@ def matmuls_compiled(report):
 def test_a_deep_stack_compiles_a_few_layers(model):
     loss, weights = model(24)
     with cheap_launches():
-        report = compiled(ag.grad(loss)).explain(weights)
+        report = ag.compile(ag.grad(loss)).explain(weights)
     assert matmuls_compiled(report) <= executed(final_graph(report))["dot_general"] / 3
 
 
@@ -109,11 +109,11 @@ ADAM = optax.adamw(optax.linear_schedule(0.1, 0, 9), eps=0.1)
 @pytest.mark.parametrize("clips", [False, True])
 def test_updates_are_shared_at_any_depth(clips):
     optimizer = optax.chain(optax.clip_by_global_norm(0.01), ADAM) if clips else ADAM
-    step, args = compiled(training(optimizer)), (layers(6), optimizer.init(layers(6)), X)
+    step, args = ag.compile(training(optimizer)), (layers(6), optimizer.init(layers(6)), X)
     with cheap_launches():
         found, shallow = step(*args), step.explain(*args)
         deep = step.explain(layers(24), jax.eval_shape(optimizer.init, layers(24)), X)
-    assert_close(found, jitted(training(optimizer, jax))(*args), 1e-4)
+    assert_close(found, jax.jit(training(optimizer, jax))(*args), 1e-4)
     assert deep.executables == shallow.executables
     assert written(final_graph(deep))["sqrt"] == written(final_graph(shallow))["sqrt"]
     if not clips:
@@ -122,7 +122,7 @@ def test_updates_are_shared_at_any_depth(clips):
 
 
 def test_a_step_too_small_to_split_is_one_executable():
-    assert len(launches(compiled(ag.grad(stack)).explain(layers(4), X))) == 1
+    assert len(launches(ag.compile(ag.grad(stack)).explain(layers(4), X))) == 1
 
 
 def test_unrolled_time_steps_are_rolled_into_a_loop():
@@ -132,9 +132,9 @@ def test_unrolled_time_steps_are_rolled_into_a_loop():
             h = jnp.tanh(layer(w, h) + xs[t])
         return h.sum()
 
-    step, args = compiled(ag.grad(loss, (0, 1))), (layers(1)[0], normal(0, 20, 8))
+    step, args = ag.compile(ag.grad(loss, (0, 1))), (layers(1)[0], normal(0, 20, 8))
     with device(dispatch=1e-3):
-        assert_close(step(*args), jitted(jax.grad(loss, (0, 1)))(*args))
+        assert_close(step(*args), jax.jit(jax.grad(loss, (0, 1)))(*args))
     assert written(final_graph(step.explain(*args)))["dot_general"] <= 16
 
 
@@ -152,5 +152,5 @@ def test_calls_of_a_cell_that_differ_in_anything_get_their_own_results():
         return sum(map(jnp.sum, results)), results
 
     with cheap_launches():
-        found = compiled(lambda x: ag.grad(loss, 1, has_aux=True)(ag.cell, x))(X)
-    assert_close(found, jitted(lambda x: jax.grad(loss, 1, has_aux=True)(lambda f: f, x))(X))
+        found = ag.compile(lambda x: ag.grad(loss, 1, has_aux=True)(ag.cell, x))(X)
+    assert_close(found, jax.jit(lambda x: jax.grad(loss, 1, has_aux=True)(lambda f: f, x))(X))

@@ -12,7 +12,7 @@ import pytest
 from jax import lax
 
 import anfgrad as ag
-from tests.memory.support import compiled, jitted, layers, rows, stack
+from tests.memory.support import layers, rows, stack
 from tests.sharing.support import assert_close, cheap_launches, launches
 
 
@@ -22,11 +22,11 @@ def descend(weights, x, system=ag):
 
 
 def test_a_schedule_that_is_cut_short_leaves_its_function_and_arguments_usable():
-    step, args = compiled(descend), (layers(8), rows())
+    step, args = ag.compile(descend), (layers(8), rows())
     with cheap_launches():
         count = len(launches(step.explain(*args)))
     expected, launch = (
-        jitted(lambda *args: descend(*args, jax))(*args),
+        jax.jit(lambda *args: descend(*args, jax))(*args),
         jax.stages.Compiled.__call__,
     )
     assert count > 16
@@ -49,7 +49,7 @@ def test_a_schedule_that_is_cut_short_leaves_its_function_and_arguments_usable()
 
 
 def test_a_schedule_frees_what_it_makes_and_reuses_what_is_donated():
-    step, weights, x = compiled(descend, donate_argnums=0), layers(8), rows()
+    step, weights, x = ag.compile(descend, donate_argnums=0), layers(8), rows()
     with cheap_launches():
         new, loss = step(weights, x)
     assert all(w.is_deleted() for w in jax.tree.leaves(weights)) and not x.is_deleted()
@@ -60,13 +60,13 @@ def test_a_schedule_frees_what_it_makes_and_reuses_what_is_donated():
 
 def test_sink_gives_what_a_scan_gives():
     weights, batches = layers(2), rows(5)
-    expected = jitted(lambda *args: lax.scan(lambda w, x: descend(w, x, jax), *args))
-    assert_close(ag.sink(compiled(descend), weights, batches), expected(weights, batches))
+    expected = jax.jit(lambda *args: lax.scan(lambda w, x: descend(w, x, jax), *args))
+    assert_close(ag.sink(ag.compile(descend), weights, batches), expected(weights, batches))
 
 
 def test_sink_takes_the_budget_of_a_compiled_step():
     with pytest.raises(ag.MemoryBudgetError):
-        ag.sink(compiled(lambda c, x: (c + x, c), memory_budget=64), 0.0, jnp.ones(100))
+        ag.sink(ag.compile(lambda c, x: (c + x, c), memory_budget=64), 0.0, jnp.ones(100))
 
 
 def test_sink_refuses_a_carry_of_another_structure():
@@ -77,13 +77,13 @@ def test_sink_refuses_a_carry_of_another_structure():
 SCRIPT = """
 import jax
 import anfgrad as ag
-from tests.memory.support import compiled, layers, rows, stack
+from tests.memory.support import layers, rows, stack
 from tests.sharing.support import cheap_launches
 
 args, events = (layers(8), rows()), []
 jax.monitoring.register_event_listener(lambda name, **_: events.append(name.split("/")[-1]))
 with cheap_launches():
-    report = compiled(ag.grad(stack)).explain(*args)
+    report = ag.compile(ag.grad(stack)).explain(*args)
 print(report.executables, events.count("cache_hits"), events.count("cache_misses"))
 """
 

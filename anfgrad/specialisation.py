@@ -27,7 +27,7 @@ from anfgrad.tracer import reads
 from anfgrad.tracer.capture import name_of
 from anfgrad.tracer.context import settings
 from anfgrad.tracer.leaves import Template, spread
-from anfgrad.tracer.parameter import Parameter
+from anfgrad.tracer.parameter import Parameter, Storage
 from anfgrad.tracer.signature import Arguments, ArgumentSet
 
 _MOST_PLACEMENTS = 4
@@ -77,7 +77,8 @@ class Specialisation:
         self._is_on_mesh = parallel is not None
         self._lock = threading.Lock()
         self._executions: list[Execution] = []
-        self._only: Execution | None = None  # Where the signature settles every placement.
+        # Where the signature settles every placement, for as long as no Parameter moves.
+        self._settled: tuple[int, Execution | None] = (0, None)
 
     def unreplaceable(self, passed: Sequence[Parameter]) -> tuple[Parameter | None, ...]:
         """Those that the function could tell from their stand-ins, or nothing if there are none."""
@@ -97,11 +98,13 @@ class Specialisation:
         return structure.unflatten(_constrained(leaves, self._asked_out(structure)))
 
     def run(self, arguments: Arguments) -> Any:
-        if self._only is not None:
-            outputs = self._only.run(arguments, ())
-        else:
-            touched = self._touched(arguments)
-            outputs = self._execution(arguments, touched).run(arguments, touched)
+        (moves, execution), touched = self._settled, self._closed.touched
+        if execution is None or moves != Storage.moves:
+            moves, touched = Storage.moves, self._touched(arguments)
+            execution = self._execution(arguments, touched)
+            if not (self._is_on_mesh or self._passed_at):
+                self._settled = moves, execution
+        outputs = execution.run(arguments, touched)
         result = self._closed.result
         if self._returns_parameters:
             holes = [i in result.holes for i in range(len(result.leaves))]
@@ -157,7 +160,6 @@ class Specialisation:
                 execution = MeshExecution(*parts, arguments, self._names(arguments))
             else:
                 execution = Execution(*parts)
-                self._only = None if touched else execution
             self._executions = [execution, *self._executions][:_MOST_PLACEMENTS]
             return execution
 

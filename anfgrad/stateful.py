@@ -1,5 +1,7 @@
 """Runs a step that reads and writes Parameters, so that they all end up from one step."""
 
+import _signal  # type: ignore[import-not-found]
+import operator
 import signal
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -12,6 +14,7 @@ from anfgrad.closed import Closed
 from anfgrad.tracer.parameter import STATE_LOCK, Parameter
 
 T = TypeVar("T")
+_storage, _array, _is_shared = map(operator.attrgetter, ("storage", "array", "is_shared"))
 
 
 class StatePlan(NamedTuple):
@@ -59,9 +62,9 @@ class StatePlan(NamedTuple):
         touched: Sequence[Parameter],
         arrays: Sequence[Any],
     ) -> Sequence[Any]:
-        storages = [parameter.storage for parameter in touched]
-        inputs = [storage.array for storage in storages]
-        for i in self.overwritten:
+        storages = list(map(_storage, touched))
+        inputs = list(map(_array, storages))
+        for i in self.overwritten if (any_shared := any(map(_is_shared, storages))) else ():
             if storages[i].is_shared:
                 # Its own array stays in place meanwhile, so a failure loses nothing of it.
                 inputs[i] = jnp.copy(touched[i].value)
@@ -76,8 +79,9 @@ class StatePlan(NamedTuple):
                 )
             raise
         for i, array in zip(self.written, outputs, strict=False):
-            storage = storages[i]
-            storage.array, storage.is_shared = array, False
+            storages[i].array = array
+        for i in self.written if any_shared else ():
+            storages[i].is_shared = False
         for i in self.shared:
             storages[i].is_shared = True
         return outputs[len(self.written) :]
@@ -87,13 +91,14 @@ def uninterrupted(fn: Callable[..., T], *args: Any) -> T:
     """Ctrl-C waits until `fn` has returned."""
     received: list[Any] = []
     try:
-        previous = signal.signal(signal.SIGINT, lambda *arguments: received.append(arguments))
+        # `signal.signal` wraps this in enum lookups, which take a tenth of a small step's time.
+        previous = _signal.signal(signal.SIGINT, lambda *arguments: received.append(arguments))
     except ValueError:  # Only the main thread handles signals, and this is another.
         previous = None
     try:
         return fn(*args)
     finally:
         if previous is not None:
-            signal.signal(signal.SIGINT, previous)
+            _signal.signal(signal.SIGINT, previous)
         if received:
             signal.raise_signal(signal.SIGINT)

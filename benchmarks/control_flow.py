@@ -4,11 +4,8 @@ Both loop gradients keep the same number of checkpoints, and learn the trip coun
 Memory is XLA's own analysis of the compiled gradient, which the trip count does not enter.
 """
 
-import statistics
-import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import equinox.internal as eqxi
 import jax
@@ -19,7 +16,7 @@ from jax import lax
 import anfgrad as ag
 from anfgrad.ad.while_loop import CHECKPOINTS
 from benchmarks.command import Command, Report, positive, target
-from benchmarks.measure import SAMPLE_SECONDS
+from benchmarks.measure import median_seconds
 
 
 def relax(x: jax.Array, w: jax.Array) -> jax.Array:
@@ -50,19 +47,6 @@ def lax_while(w: jax.Array, trips: jax.Array, loop: Callable = lax.while_loop) -
     return loop(lambda c: c[1] < trips, lambda c: (relax(c[0], w), c[1] + 1), start)[0].sum()
 
 
-def median_seconds(calls: dict[str, Callable[[], Any]], rounds: int) -> dict[str, float]:
-    """Times the calls in turn, so that drift in the machine's speed falls on all alike."""
-    samples: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(rounds + 1):  # The first round compiles.
-        for name, call in calls.items():
-            start, count = time.perf_counter(), 0
-            while (elapsed := time.perf_counter() - start) < SAMPLE_SECONDS or not count:
-                jax.block_until_ready(call())
-                count += 1
-            samples[name].append(elapsed / count)
-    return {name: statistics.median(times[1:]) for name, times in samples.items()}
-
-
 def main(argv: list[str] | None = None) -> None:
     command = Command("benchmarks.control_flow", __doc__)
     command.add_rounds()
@@ -82,11 +66,13 @@ def main(argv: list[str] | None = None) -> None:
         "while": (ag.compile(python_while), jax.jit(lax_while), (w, trips)),
         "gradient": (ours, equinox, (w, trips)),
     }
-    calls = {"gradient, 10x the trips": partial(ours, w, more_trips)}
+    seconds = {}
     for name, (converted, baseline, args) in pairs.items():
         np.testing.assert_allclose(converted(*args), baseline(*args), rtol=1e-3, atol=1e-4)
-        calls |= {name: partial(converted, *args), f"{name} baseline": partial(baseline, *args)}
-    seconds = median_seconds(calls, options.rounds)
+        calls = {name: partial(converted, *args), f"{name} baseline": partial(baseline, *args)}
+        if converted is ours:
+            calls["gradient, 10x the trips"] = partial(ours, w, more_trips)
+        seconds |= median_seconds(calls, options.rounds)
     report.table("times", [{"case": n, "ms": 1e3 * s} for n, s in sorted(seconds.items())])
 
     def against_baseline(name: str) -> float:

@@ -20,6 +20,7 @@ from multiprocessing import get_context
 from pathlib import Path
 from typing import Any, Protocol
 
+import jax
 import numpy as np
 
 import anfgrad as ag
@@ -99,6 +100,26 @@ def resident_peak(trainer: Trainer) -> int | None:
     libc = ctypes.CDLL(None)
     libc.mallopt(M_TRIM_THRESHOLD, 0)
     return trainer.input_bytes + max(growth() for _ in range(MEMORY_SAMPLES))
+
+
+def median_seconds(calls: dict[str, Callable[[], Any]], rounds: int) -> dict[str, float]:
+    """For small contenders in one process. As in a training loop, only a run's end is awaited."""
+
+    def seconds(call: Callable[[], Any], count: int) -> float:
+        start = time.perf_counter()
+        for _ in range(count):
+            result = call()
+        jax.block_until_ready(result)
+        return (time.perf_counter() - start) / count
+
+    for call in calls.values():
+        seconds(call, 1)  # This compiles.
+    counts = {name: math.ceil(SAMPLE_SECONDS / seconds(call, 1)) for name, call in calls.items()}
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    for turn in range(rounds):
+        for name in list(calls)[:: (-1) ** turn]:
+            samples[name].append(seconds(calls[name], counts[name]))
+    return {name: float(np.median(times)) for name, times in samples.items()}
 
 
 def fresh_process() -> ProcessPoolExecutor:

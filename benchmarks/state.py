@@ -16,7 +16,7 @@ from flax import nnx
 
 import anfgrad as ag
 from benchmarks.command import Command, Report, positive, target
-from benchmarks.control_flow import median_seconds
+from benchmarks.measure import median_seconds
 
 WIDTH = 32
 ADAM = optax.adam(1e-3)

@@ -1,5 +1,6 @@
 """The rewrites that hold only once nothing will be differentiated again."""
 
+import dataclasses
 from collections.abc import Sequence
 
 from jax import lax
@@ -9,7 +10,7 @@ from anfgrad.ir.builder import Builder, Rewrites, rewrite
 from anfgrad.ir.errors import InvalidGraphError
 from anfgrad.ir.evaluator import zeros
 from anfgrad.ir.families import ELEMENTWISE, TRANSCENDENTAL
-from anfgrad.ir.graph import Atom, Graph, Node
+from anfgrad.ir.graph import Atom, Const, Graph, Node, fresh
 from anfgrad.ir.importer import apply, inline_custom
 from anfgrad.ir.types import is_array, is_distributed, size
 from anfgrad.ir.verifier import verify
@@ -18,6 +19,7 @@ from anfgrad.passes.simplify import REWRITES
 # Past this many element operations, running every branch costs more than a jump does.
 _CHEAP_BRANCHES = 4096
 _SELECTABLE = (ELEMENTWISE - TRANSCENDENTAL) | {"broadcast_in_dim", "reshape", "squeeze"}
+_MIRRORED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le", "eq": "eq", "ne": "ne"}
 
 
 def fill_zeros(builder: Builder, node: Node) -> Sequence[Atom]:
@@ -55,12 +57,48 @@ def branches_to_selects(builder: Builder, node: Node) -> Sequence[Atom] | None:
     return [apply(builder, lax.select_n, [index, *values], node.source) for values in cases]
 
 
+def compare_in_test(builder: Builder, node: Node) -> Sequence[Atom] | None:
+    """A converted loop carries a flag. If that is one comparison, the test can make it instead."""
+    op = node.op
+    assert isinstance(op, ops.While)
+    test, body = op.test, op.body
+    if test.outputs[0] not in test.params[op.consts :]:
+        return None
+    at = test.params.index(test.outputs[0])
+    # Where the test finds each value that a trip leaves.
+    place = {x: i for i, x in enumerate((*body.params[: op.consts], *body.outputs))}
+    later = next((n for n in body.nodes if n.outputs == (body.outputs[at - op.consts],)), None)
+    first = builder.producer.get(node.inputs[at])
+    if not (first and later and later.op.name in _MIRRORED):
+        return None
+    if not all(x in place or isinstance(x, Const) for x in later.inputs):
+        return None
+
+    def operands(values: Sequence[Atom]) -> list[Atom]:
+        return [x if isinstance(x, Const) else values[place[x]] for x in later.inputs]
+
+    expected, name = list(map(_identity, operands(node.inputs))), later.op.name
+    found = first.op.name, list(map(_identity, first.inputs))
+    if found not in ((name, expected), (_MIRRORED[name], expected[::-1])):
+        return None
+    compare = Node(later.op, tuple(operands(test.params)), fresh(test.output_types), later.source)
+    test = Graph(test.params, (compare,), compare.outputs, test.name)
+    return builder.add(node._replace(op=dataclasses.replace(op, test=test)))
+
+
+def _identity(atom: Atom) -> object:
+    """Equal for a scalar's weak and strong forms."""
+    is_scalar = isinstance(atom, Const) and atom.scalar is not None
+    return (atom.type.dtype, atom.scalar.tobytes()) if is_scalar else atom  # type: ignore[union-attr]
+
+
 FINAL_REWRITES: Rewrites = {
     **REWRITES,
     ops.Zeros: [fill_zeros],
     ops.Custom: [inline_custom],
     ops.Call: [drop_mark, *REWRITES[ops.Call]],
     ops.Cond: [*REWRITES[ops.Cond], branches_to_selects],
+    ops.While: [compare_in_test],
     "stop_gradient": [drop_identity],
     "name": [drop_identity],
 }

@@ -33,6 +33,7 @@ class Storage:
     """A Parameter's buffer, for the runtime."""
 
     __slots__ = ("array", "is_shared")
+    moves = 0  # Of all Parameters, so that a step need not look where each of its own is.
 
     def __init__(self, array: jax.Array) -> None:
         self.array = array
@@ -168,6 +169,7 @@ class Parameter(metaclass=_PointsAtValue):
         """Keep the value, and every later one, in another place."""
         with STATE_LOCK:
             self.storage.array, self.placement = jax.device_put(self.value, sharding), sharding
+            Storage.moves += 1
 
     def assign_add(self, value: Any) -> None:
         self.__iadd__(value)

@@ -22,6 +22,8 @@ from anfgrad.passes.outline.roll import roll
 # Fewer nodes than this compile at once anyway.
 _FEWEST_SPARED_NODES = 24
 _FEWEST_TRIPS = 8
+# A loop of small steps runs slower than the same steps unrolled, so it must spare XLA this many.
+_FEWEST_ROLLED_NODES = 128
 # A time step is rolled until it is this many launches long, since its weights need no stacking.
 _LONGEST_TIME_STEP = 8
 
@@ -116,7 +118,7 @@ class _Finder:
         seconds = self.costs.seconds(first)
         is_small = seconds < self.costs.machine.dispatch
         if in_cells > seconds / 2 >= self.costs.machine.dispatch / 2 or (
-            is_small and count < _FEWEST_TRIPS
+            is_small and (count < _FEWEST_TRIPS or count * period < _FEWEST_ROLLED_NODES)
         ):
             return []
         if self.chained_only and not _feeds(first, nodes[start + period : start + 2 * period]):

@@ -36,6 +36,18 @@ def test_marked_call_ends_as_a_cell(mark):
     assert only(after(finalise, mark(jnp.abs), X), ops.Call).op.mark == ops.Cell()
 
 
+@pytest.mark.parametrize(
+    ("first", "moved"),
+    [(lambda n: n > 0, ["lt"]), (lambda n: lax.lt(0, n), ["lt"]), (lambda n: n > 5, [])],
+)
+def test_a_loop_compares_in_its_test_only_if_its_first_flag_did(first, moved):
+    def count(n):
+        step = lambda carry: (carry[1] + 1 < n, carry[1] + 1)
+        return lax.while_loop(lambda carry: carry[0], step, (first(n), 0))
+
+    assert op_names(only(after(finalise, count, jnp.int32(3)), ops.While).op.test) == moved
+
+
 def test_symbolic_zeros_are_filled():
     type = jax.typeof(X)
     graph = finalise(single_node(ops.Zeros(type), [], [type], None))

@@ -16,8 +16,7 @@ import anfgrad as ag
 from anfgrad.backend_xla.traffic import bytes_communicated
 from benchmarks import workloads
 from benchmarks.command import Command, Report, Row, positive, target
-from benchmarks.control_flow import median_seconds
-from benchmarks.measure import mebibytes
+from benchmarks.measure import mebibytes, median_seconds
 from benchmarks.variants import OPTIMIZER, arguments, train_step, tree_bytes
 
 # Megatron's splits: columns into the heads and the hidden units, and rows out of them.

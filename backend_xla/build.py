@@ -8,6 +8,7 @@ from typing import Any
 from anfgrad.backend_xla.device import compiler_options, default_device
 from anfgrad.backend_xla.donation import Pairs, plan_donation
 from anfgrad.backend_xla.fences import fence_long_chains
+from anfgrad.backend_xla.joining import with_followers_joined
 from anfgrad.backend_xla.kernels import KernelCache, KernelSpec
 from anfgrad.backend_xla.partition import Part, partition, with_own_results
 from anfgrad.backend_xla.schedule import Launch, Schedule
@@ -66,6 +67,8 @@ def build_schedule(
     # Between kernels every value needs a known place, or XLA's choice would have to be moved.
     may_split = bool(chosen) or (on_one_device and not asked)
     parts = partition(graph, costs, may_split=may_split, has_budget=not run_ahead)
+    if run_ahead and not chosen:  # A joined kernel holds more at once, and hides shardings.
+        parts = with_followers_joined(parts, graph.outputs)
 
     donated = set(selected(params, boundary.donated))
     donations = plan_donation(graph, parts, donated, place if chosen else {})

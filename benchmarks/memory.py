@@ -97,7 +97,7 @@ def main(argv: list[str] | None = None) -> None:
     command.add_workloads(GOALS)
     command.add_rounds()
     add = command.add_argument
-    add("--sweep", type=float, nargs="+", default=[0.5, 1, 2, 4], help="default: 0.5 1 2 4")
+    add("--sweep", type=float, nargs="+", default=[0.5, 1, 2], help="default: 0.5 1 2")
     add("--working", type=positive, metavar="MIB", help="another target allowance, as for --set")
     add("--plot", type=output_file, metavar="FILE", help="draw memory against time: PNG, SVG, PDF")
     options = command.parse_args(argv)

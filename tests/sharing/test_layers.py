@@ -118,7 +118,7 @@ def test_updates_are_shared_at_any_depth(clips):
     assert written(final_graph(deep))["sqrt"] == written(final_graph(shallow))["sqrt"]
     if not clips:
         names = " ".join(launch.part.graph.name for launch in launches(deep))
-        assert names.count("layer_backward update") >= 23
+        assert names.count("layer_backward_and_update") >= 23
 
 
 def test_a_step_too_small_to_split_is_one_executable():

@@ -36,7 +36,7 @@ def from_sample(node: Node, k_of: Callable[[Node], KGraph]) -> KGraph | None:
     inputs = tuple([_resized_var(x, down) if x.type.shape else x for x in node.inputs])
     k = k_of(node._replace(inputs=inputs, outputs=(_resized_var(node.outputs[0], down),)))
     backward = None if k.forward else _resized(k.backward, {new: n for n, new in down.items()})
-    return backward and dataclasses.replace(k, backward=backward)
+    return dataclasses.replace(k, backward=backward) if backward else None
 
 
 def _resized(graph: Graph, lengths: dict[int, int]) -> Graph | None:

@@ -11,6 +11,7 @@ import jax
 from jax.experimental import io_callback
 
 from anfgrad.backend_xla.cpu import respell_for_cpu
+from anfgrad.backend_xla.cpu.convolutions import scratch_bytes
 from anfgrad.backend_xla.fences import fence_in_sequence
 from anfgrad.ir import ops, progress
 from anfgrad.ir.carrier import without_tokens
@@ -32,6 +33,11 @@ class KernelSpec:
     settings: Hashable
     platform: str
 
+    @property
+    def is_spread(self) -> bool:
+        devices = [getattr(s, "num_devices", 1) for s in (*self.in_shardings, *self.out_shardings)]
+        return max([jax.sharding.get_abstract_mesh().size, *devices]) > 1
+
 
 class Kernel:
     def __init__(self, spec: KernelSpec, executable: jax.stages.Compiled) -> None:
@@ -40,6 +46,8 @@ class Kernel:
         memory = executable.memory_analysis()
         assert memory is not None
         self.temporary_bytes: int = memory.temp_size_in_bytes
+        if spec.platform == "cpu" and not spec.is_spread:
+            self.temporary_bytes += scratch_bytes(spec.graph)
         self.reused_bytes: int = memory.alias_size_in_bytes
 
 
@@ -76,11 +84,9 @@ class _OnManyDevices(Evaluator):
 
 def lower(spec: KernelSpec) -> jax.stages.Lowered:
     graph = fence_in_sequence(spec.graph)
-    devices = [getattr(s, "num_devices", 1) for s in (*spec.in_shardings, *spec.out_shardings)]
-    is_spread = max([jax.sharding.get_abstract_mesh().size, *devices]) > 1
-    evaluator = _OnManyDevices() if is_spread else Evaluator()
-    if spec.platform == "cpu" and not is_spread:
-        graph = respell_for_cpu(graph)
+    evaluator = _OnManyDevices() if spec.is_spread else Evaluator()
+    if spec.platform == "cpu":
+        graph = respell_for_cpu(graph, is_spread=spec.is_spread)
 
     def run(*args: Any) -> list[Any]:
         return list(map(with_weak_type, evaluator.run(graph, args), spec.output_types))

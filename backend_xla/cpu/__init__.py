@@ -6,6 +6,8 @@ from anfgrad.ir.builder import rewrite
 from anfgrad.ir.graph import Graph
 
 
-def respell_for_cpu(graph: Graph) -> Graph:
-    graph = with_fast_products(graph)
+def respell_for_cpu(graph: Graph, *, is_spread: bool = False) -> Graph:
+    graph = with_fast_products(graph, is_spread=is_spread)
+    if is_spread:
+        return graph
     return rewrite(graph, {"conv_general_dilated": [fast_convolution]}, share=False)

@@ -11,9 +11,9 @@ from jax import Array, lax
 from anfgrad.ir import ops
 from anfgrad.ir.builder import Builder
 from anfgrad.ir.cost import matmul_flops
-from anfgrad.ir.graph import Atom, Node
+from anfgrad.ir.graph import Atom, Graph, Node
 from anfgrad.ir.importer import apply
-from anfgrad.ir.types import is_distributed
+from anfgrad.ir.types import is_distributed, nbytes
 
 _FEWEST_FLOPS = 2**24
 _MOST_TAPS = 7
@@ -32,6 +32,17 @@ def fast_convolution(builder: Builder, node: Node) -> Sequence[Atom] | None:
     if numbers == _features_last(result.ndim):
         return None
     return [apply(builder, _with_features_last, node.inputs, node.source, node.op)]
+
+
+def scratch_bytes(graph: Graph) -> int:
+    """What XLA's analysis leaves out: a convolution's kernel makes a padded copy of its image."""
+    copies = (
+        nbytes(node.inputs[0].type) * math.prod(node.op.params["lhs_dilation"])
+        for inner in graph.walk()
+        for node in inner.nodes
+        if isinstance(node.op, ops.Prim) and node.op.name == "conv_general_dilated"
+    )
+    return max(copies, default=0)
 
 
 def _features_last(rank: int) -> lax.ConvDimensionNumbers:

@@ -14,6 +14,7 @@ from anfgrad.ir import ops
 from anfgrad.ir.evaluator import bind
 from anfgrad.ir.graph import Graph
 from anfgrad.ir.importer import trace
+from anfgrad.ir.products import is_of_matrices, matrix_product
 from anfgrad.ir.types import Type
 from anfgrad.passes.parallel.layout import Spec, Strategy, partition_spec
 
@@ -37,6 +38,8 @@ def partial_sum(
     """`op`, which sums over the batch, on each device's own part of it."""
 
     def local(*args: Any) -> list[Any]:
+        if is_of_matrices(op, types):  # The CPU's own rewrite cannot see in here.
+            return [matrix_product(args[0], args[1], op)[None]]
         if op.name == "scatter-add":  # What it adds to must be counted once.
             args = (jnp.where(lax.axis_index(strategy.batch) == 0, args[0], 0), *args[1:])
         return [op.primitive.bind(*args, **op.primitive.get_bind_params(op.params))[None]]

@@ -1,0 +1,54 @@
+"""Any `dot_general` as a product of two stacks of matrices, with no last axis moved."""
+
+import math
+from collections.abc import Sequence
+
+from jax import Array, lax
+
+from anfgrad.ir import ops
+from anfgrad.ir.graph import Op
+from anfgrad.ir.types import Type
+
+
+def is_of_matrices(op: Op, types: Sequence[Type]) -> bool:
+    """And with no dot algorithm, which would tie each operand to its side."""
+    if not isinstance(op, ops.Prim) or op.name != "dot_general":
+        return False
+    (summed, _), (batch, _) = op.params["dimension_numbers"]
+    has_both = all(type.ndim - len(batch) > len(summed) > 0 for type in types)
+    return has_both and isinstance(op.params["precision"], tuple | None)
+
+
+def matrix_product(
+    x: Array, y: Array, op: ops.Prim, last: Sequence[int] = (-1, -1), wanted: int | None = None
+) -> Array:
+    """`last` has each operand's contiguous axis.
+
+    The operands change sides if the result's `wanted` last axis comes from the left one.
+    """
+    summed, batch = op.params["dimension_numbers"]
+    in_order = zip(*sorted(zip(*summed, strict=True)), strict=True)
+    sides = list(map(_as_matrices, (x, y), batch, in_order, last))
+    precision, stack = op.params["precision"], range(len(batch[0]))
+    from_left = range(len(stack), x.ndim - len(summed[0]))
+    order = [*range(from_left.stop + len(sides[1][2]))]
+    if wanted in from_left:
+        order = [*stack, *order[from_left.stop :], *from_left]
+        sides, precision = sides[::-1], precision and precision[::-1]
+    (left, i, rows), (right, j, columns) = sides
+    numbers = ([i], [j]), (stack, stack)
+    product = lax.dot_general(left, right, numbers, precision, op.params["preferred_element_type"])
+    product = product.reshape(*product.shape[: len(stack)], *rows, *columns)
+    return lax.transpose(product, [order.index(axis) for axis in range(len(order))])
+
+
+def _as_matrices(
+    x: Array, batch: Sequence[int], summed: Sequence[int], last: int
+) -> tuple[Array, int, list[int]]:
+    """A stack of matrices, its summed axis, and the lengths that its other axis stands for."""
+    free = [axis for axis in range(x.ndim) if axis not in (*batch, *summed)]
+    groups = (summed, free) if last % x.ndim in free else (free, summed)
+    shape = [math.prod(x.shape[axis] for axis in group) for group in groups]
+    moved = lax.transpose(x, [*batch, *groups[0], *groups[1]])
+    matrices = moved.reshape(*moved.shape[: len(batch)], *shape)
+    return matrices, len(batch) + groups.index(summed), [x.shape[axis] for axis in free]

@@ -4,12 +4,9 @@ from collections.abc import Sequence
 
 from anfgrad.ad.kgraph import Flags
 from anfgrad.ir import effects, ops
-from anfgrad.ir.graph import Atom, Graph, Node, Op, selected
+from anfgrad.ir.families import is_barrier
+from anfgrad.ir.graph import Atom, Graph, Node, selected
 from anfgrad.ir.types import is_differentiable, is_ref
-
-
-def is_barrier(op: Op) -> bool:
-    return isinstance(op, ops.Fence) or op.name == "optimization_barrier"
 
 
 class Activity:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Hashable
 from typing import Protocol
 
 from anfgrad.ad import branches, calls, scan, while_loop
-from anfgrad.ad.activity import Activity, is_barrier
+from anfgrad.ad.activity import Activity
 from anfgrad.ad.any_shape import from_sample
 from anfgrad.ad.custom import custom_k
 from anfgrad.ad.cut import can_rebuild, cut
@@ -14,6 +14,7 @@ from anfgrad.ad.masks import keeps_zeros, with_mask
 from anfgrad.ad.sweep import sweep
 from anfgrad.ir import ops
 from anfgrad.ir.builder import Builder, Rewrites
+from anfgrad.ir.families import is_barrier
 from anfgrad.ir.graph import Graph, Node, types_of
 
 

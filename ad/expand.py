@@ -47,7 +47,7 @@ def expand_innermost(graph: Graph, differentiator: Differentiator) -> Graph:
             op = map_graphs(op, rebuild_inner) or op
             if isinstance(op, ops.Batched) and ops.J not in op.features:
                 batched = vmapped(op.graph, op.axes, op.length, types_of(inputs))
-                builder.replace(node.outputs, builder.inline(batched, inputs))
+                builder.substitute(node, batched)
             else:
                 builder.copy(node, None if op is node.op else op)
         return builder.finish_like(graph)

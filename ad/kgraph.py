@@ -1,6 +1,5 @@
 """K graphs: a function's forward graph, which also returns residuals, and its backward graph."""
 
-import dataclasses
 import enum
 import itertools
 from collections.abc import Iterable, Sequence
@@ -86,10 +85,6 @@ def assemble(
     return KGraph(
         forward.with_outputs(outputs), over_params(backward), positions, seeds, reached, replay
     )
-
-
-def renamed(graph: Graph, name: str) -> Graph:
-    return dataclasses.replace(graph, name=name)
 
 
 def unmasked(flows: Iterable[object]) -> Flows:

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from anfgrad.ad.kgraph import Flags, Flow, Flows, KGraph, assemble, cotangent_types, unmasked
-from anfgrad.ad.masks import keeps_zeros, masked, with_mask
+from anfgrad.ad.masks import keeps_zeros, with_mask
 from anfgrad.ad.rules import RULES, Rule
+from anfgrad.ad.rules.common import keep_where
 from anfgrad.ir import ops
 from anfgrad.ir.errors import CompileError
 from anfgrad.ir.evaluator import bind, zeros
@@ -62,7 +63,7 @@ def _own(node: Node, op: ops.Prim, rule: Rule, active: Flags, seeds: Flows) -> K
             gradient, new_mask = pullback(ct, out, *inputs, **op.params), mask
             if rule.elementwise:
                 if mask is not None and not keeps_zeros(node):
-                    gradient = masked(gradient, mask)
+                    gradient = keep_where(mask, gradient)
                 if op.name == "select_n":
                     chosen = jnp.broadcast_to(_is_case(inputs[0], i - 1), out.shape)
                     new_mask = chosen if mask is None else chosen & mask

@@ -1,16 +1,15 @@
 """Cotangent masks, which keep the NaNs of a `where`'s unselected side out of a gradient."""
 
 import dataclasses
-from typing import Any
 
 import numpy as np
-from jax import lax
 
 from anfgrad.ad.kgraph import Flow, Flows, KGraph, cotangent_types
+from anfgrad.ad.rules.common import keep_where
 from anfgrad.ir import ops
 from anfgrad.ir.builder import Builder
 from anfgrad.ir.families import is_elementwise
-from anfgrad.ir.graph import Atom, Const, Graph, Node, Var, types_of
+from anfgrad.ir.graph import Atom, Const, Graph, Node, Var, is_scalar, types_of
 from anfgrad.ir.importer import apply
 
 _LINEAR = frozenset({"add", "add_any", "sub", "neg", "convert_element_type", "copy", "select_n"})
@@ -22,12 +21,8 @@ def keeps_zeros(node: Node) -> bool:
     if name not in ("mul", "div"):
         return name in _LINEAR
     factors = node.inputs if name == "mul" else node.inputs[1:]
-    known = [atom.scalar for atom in factors if isinstance(atom, Const) and atom.scalar is not None]
+    known = [atom.scalar for atom in factors if is_scalar(atom)]
     return any(np.isfinite(factor) and factor != 0 for factor in known)
-
-
-def masked(gradient: Any, mask: Any) -> Any:
-    return lax.select(mask, gradient, lax.full_like(gradient, 0))
 
 
 def with_mask(k: KGraph, node: Node, seeds: Flows) -> KGraph:
@@ -42,7 +37,7 @@ def with_mask(k: KGraph, node: Node, seeds: Flows) -> KGraph:
     builder, mask = Builder(share=False), Var(cotangent_types(types_of(node.outputs), seeds)[1])
     results: list[Atom] = []
     for gradient in builder.inline(backward, backward.params):
-        results += [apply(builder, masked, [gradient, mask], node.source), mask]
+        results += [apply(builder, keep_where, [mask, gradient], node.source), mask]
     backward = builder.finish((*backward.params, mask), results, backward.name)
     reached = tuple(Flow.MASKED if flow else Flow.ZERO for flow in k.reached)
     return dataclasses.replace(k, backward=backward, seeds=seeds, reached=reached)

@@ -11,8 +11,7 @@ import jax
 
 from anfgrad.backend_xla.kernels import KernelCache
 from anfgrad.ir import progress
-from anfgrad.ir.errors import CompileError
-from anfgrad.ir.source import here
+from anfgrad.ir.errors import refuse
 from anfgrad.mesh_arguments import MeshArguments
 from anfgrad.nnx_cache import SnapshotCache
 from anfgrad.nnx_calls import Outcome, finish, holds_objects, with_owner
@@ -54,7 +53,7 @@ class CompiledFunction:
     def __init__(self, fn: Callable[..., Any], options: Options) -> None:
         if not callable(fn):
             cause = f"ag.compile takes a function, not a {type(fn).__name__}."
-            raise CompileError(cause, "Pass its options by name.", here())
+            refuse(cause, "Pass its options by name.")
         functools.update_wrapper(self, fn, updated=())
         self.fn, self.options = fn, options
         self._static = ArgumentSet(fn, options.static_argnums, options.static_argnames, "static")
@@ -132,10 +131,9 @@ class CompiledFunction:
         if self._static:
             static = [x for i, x in enumerate(args) if self._static.has_position(i, len(args))]
             if holds_objects((static, [kwargs.get(name) for name in self._static.names])):
-                raise CompileError(
+                refuse(
                     "a static argument holds an NNX object, whose weights would be constants.",
                     "Leave it out of static_argnums and static_argnames.",
-                    here(),
                 )
         (args, kwargs), objects = self._snapshots.pack((args, with_owner(self.fn, kwargs)))
         self._takes_objects |= bool(objects)
@@ -179,12 +177,11 @@ class CompiledFunction:
             "a memory budget": self.options.memory_budget,
             "`parallel=`": self.options.parallel,
         }
-        for option in (option for option, value in asked.items() if value is not None):
-            raise CompileError(
+        if option := next((name for name, value in asked.items() if value is not None), None):
+            refuse(
                 f"a function with {option} is called inside another transform, where it is not a "
                 "step of its own.",
                 "Put the option on the outermost ag.compile, and use ag.grad within it.",
-                here(),
             )
 
 

@@ -14,7 +14,7 @@ from anfgrad.backend_xla.traffic import bytes_communicated
 from anfgrad.budget import Budget, show_bytes
 from anfgrad.driver import Program, Search
 from anfgrad.ir.cost import Machine
-from anfgrad.ir.errors import CompileError, MemoryBudgetError
+from anfgrad.ir.errors import MemoryBudgetError, refuse
 from anfgrad.ir.graph import Atom, Graph
 from anfgrad.ir.source import here
 from anfgrad.ir.types import TOKEN
@@ -133,11 +133,10 @@ def _that_divide(strategies: Sequence[Strategy], lengths: Mapping[str, int]) -> 
     if splitting and all(map(misfit, splitting)):
         strategy = min(splitting, key=lambda s: s.count(s.batch))
         name, parts = misfit(strategy) or "", strategy.count(strategy.batch)
-        raise CompileError(
+        refuse(
             f"the batch of `{name}` has {lengths[name]} examples, which do not divide among "
             f"{parts} devices.",
             f'Make it a multiple of {parts}, pad it with `pad=`, or use the strategy "tensor".',
-            here(),
         )
     return [strategy for strategy in strategies if not misfit(strategy)]
 

@@ -15,7 +15,7 @@ from anfgrad.closed import close
 from anfgrad.interop import run_in_place
 from anfgrad.ir import effects, ops
 from anfgrad.ir.carrier import carry
-from anfgrad.ir.errors import CompileError, leaked_tracer
+from anfgrad.ir.errors import CompileError, leaked_tracer, refuse
 from anfgrad.ir.evaluator import zeros
 from anfgrad.ir.graph import selected
 from anfgrad.ir.source import here
@@ -53,9 +53,7 @@ def value_and_grad(
 ) -> Callable[..., Any]:
     """As `grad`, but gives `(value, gradients)`, or `((value, aux), gradients)`."""
     if argnums is None and weights is None:
-        raise CompileError(
-            "there is nothing to differentiate.", "Give `argnums`, `weights`, or both.", here()
-        )
+        refuse("there is nothing to differentiate.", "Give `argnums`, `weights`, or both.")
     is_single = isinstance(argnums, int) or hasattr(argnums, "argnum")
     entries = [] if argnums is None else [argnums] if is_single else list(argnums)
     numbers = [getattr(entry, "argnum", entry) for entry in entries]
@@ -196,7 +194,7 @@ class _Differentiation:
         gradients = [cotangent_type(op.graph.params[i].type) for i in op.wrt if op.gives_gradients]
         inputs = [*operands, *(seeds or ())]
         if not is_tracing() and any(isinstance(x, jax.core.Tracer) for x in inputs):
-            raise leaked_tracer(here())
+            raise leaked_tracer()
         results = (carry if self.is_portable else run_in_place)(op, inputs, [*outputs, *gradients])
         return results[: len(outputs)], results[len(outputs) :]
 
@@ -216,10 +214,9 @@ def _differentiable_flags(leaves: list[Any], structure: Any) -> list[bool]:
 def _positions(numbers: list[int], count: int) -> list[int]:
     positions = [n % count for n in numbers if -count <= n < count]
     if len(set(positions)) != len(numbers):
-        raise CompileError(
+        refuse(
             f"argnums={tuple(numbers)} does not fit a call with {count} positional arguments.",
             "List each once, and pass them by position; for Parameters alone, use argnums=None.",
-            here(),
         )
     return positions
 
@@ -234,11 +231,10 @@ def _require_differentiable(arguments: Sequence[Any], labels: Sequence[Any]) -> 
         else:
             step = "Pass floats (2.0, not 2), or choose another argument with `argnums`."
         kinds = sorted({str(getattr(leaf, "dtype", type(leaf).__name__)) for leaf in leaves})
-        raise CompileError(
+        refuse(
             f"cannot differentiate by {label if isinstance(label, str) else f'argument {label}'}: "
             f"it holds {', '.join(kinds) or 'nothing'}, where floating-point arrays are needed.",
             step,
-            here(),
         )
 
 
@@ -246,11 +242,7 @@ def _with_aux(fn: Callable[..., Any], result: Any, has_aux: bool) -> tuple[Any, 
     if not has_aux:
         return result, None
     if not isinstance(result, tuple | list) or len(result) != 2:
-        raise CompileError(
-            f"with has_aux=True, `{name_of(fn)}` must return a pair.",
-            "Return (value, aux).",
-            here(),
-        )
+        refuse(f"with has_aux=True, `{name_of(fn)}` must return a pair.", "Return (value, aux).")
     return result[0], result[1]
 
 
@@ -266,12 +258,11 @@ def _scalar(fn: Callable[..., Any], value: Any) -> Any:
     value = _as_tracer(value)
     found = jax.typeof(value) if is_array(value) else None
     if found is None or found.shape or not jnp.issubdtype(found.dtype, jnp.floating):
-        raise CompileError(
+        refuse(
             f"a gradient needs a real scalar, but `{name_of(fn)}` returned "
             f"{show(found) if found else f'a {type(value).__name__}'}.",
             "Reduce it with .sum() or .mean(), return (loss, aux) with has_aux=True, or "
             "use ag.vjp.",
-            here(),
         )
     return value
 
@@ -280,9 +271,8 @@ def _checked_cotangent(leaf: Any, expected: Any) -> Any:
     array = jnp.asarray(leaf)
     array = array.astype(expected.dtype) if array.weak_type else array
     if (array.shape, array.dtype) != (expected.shape, expected.dtype):
-        raise CompileError(
+        refuse(
             f"the cotangent is {show(jax.typeof(array))}, but the output is {show(expected)}.",
             "Give each cotangent its output's shape and dtype.",
-            here(),
         )
     return array

@@ -20,10 +20,9 @@ from anfgrad.backend_xla.device import default_device, machine_of
 from anfgrad.driver import compile_eager
 from anfgrad.ir import ops
 from anfgrad.ir.carrier import carrier_p, carry, types_of_values, with_tokens, without_tokens
-from anfgrad.ir.errors import CompileError
+from anfgrad.ir.errors import refuse
 from anfgrad.ir.evaluator import Evaluator, with_weak_type
 from anfgrad.ir.graph import Graph, Op, selected, single_node
-from anfgrad.ir.source import here
 from anfgrad.ir.types import TOKEN, Type, is_differentiable, stacked
 from anfgrad.passes.pipeline import Context, differentiate
 from anfgrad.tracer.context import settings
@@ -64,10 +63,9 @@ def _as_program(op: Op, inputs: Types, outputs: Types, *key: Any) -> Callable[..
 def _refuse_state(op: Op, transform: str) -> NoReturn:
     assert isinstance(op, ops.Load | ops.Assign)
     verb = "read" if isinstance(op, ops.Load) else "written"
-    raise CompileError(
+    refuse(
         f"{op.parameter!r} is {verb} under {transform}.",
         "Use ag.compile and ag.grad there, or use the Parameter outside and pass its value.",
-        here(),
     )
 
 

@@ -7,8 +7,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from anfgrad.ir.errors import CompileError
-from anfgrad.ir.source import here
+from anfgrad.ir.errors import refuse
 from anfgrad.ir.types import Type
 from anfgrad.parallel import Parallel
 from anfgrad.tracer.context import settings
@@ -55,11 +54,10 @@ class MeshArguments(Arguments):
             shape = list(type.shape)
             is_split = in_batch and bool(shape)
             if is_split and not -len(shape) <= axis < len(shape):
-                raise CompileError(
+                refuse(
                     f"`{self.of_arrays(self.names(fn))[i]}` has shape {type.shape}, and so no "
                     f"batch axis {axis}.",
                     "Pass it outside the arguments that `batch_argnums` lists.",
-                    here(),
                 )
             if is_split and processes > 1 and not is_global(x):
                 shape[axis] *= processes

@@ -18,9 +18,8 @@ from anfgrad.closed import Closed
 from anfgrad.distribution import compile_on_mesh
 from anfgrad.driver import Program
 from anfgrad.execution import Execution
-from anfgrad.ir.errors import CompileError
+from anfgrad.ir.errors import refuse
 from anfgrad.ir.graph import Graph
-from anfgrad.ir.source import here
 from anfgrad.ir.types import Type
 from anfgrad.mesh_arguments import MeshArguments, process_count
 from anfgrad.options import Options
@@ -64,10 +63,9 @@ class MeshExecution(Execution):
 
     def _named(self, given: Any) -> Any:
         if (found := on_mesh(given, self._parallel.auto_mesh)) is None:
-            raise CompileError(
+            refuse(
                 f"the sharding {given} is not on the mesh of `parallel=`.",
                 "Give a PartitionSpec, or a NamedSharding on that mesh.",
-                here(),
             )
         return found
 
@@ -141,10 +139,9 @@ def _check_fits(sharding: Any, type: Type, name: str) -> None:
     spec, sizes = read_spec(sharding.spec, len(type.shape)), sharding.mesh.shape
     parts = tuple(math.prod(sizes[axis] for axis in axes) for axes in spec)
     if len(parts) > len(type.shape) or any(map(operator.mod, type.shape, parts)):
-        raise CompileError(
+        refuse(
             f"{name} has shape {type.shape}, which {sharding.spec} cannot cut in {parts} parts.",
             "Split only axes that divide, or give None to leave it to the strategy.",
-            here(),
         )
 
 
@@ -157,8 +154,7 @@ def _check_processes_agree(graph: Graph) -> None:
     ]
     digests = multihost_utils.process_allgather(np.uint32(zlib.crc32(repr(outline).encode())))
     if len(set(digests.tolist())) > 1:
-        raise CompileError(
+        refuse(
             "the processes have compiled different programs for this step.",
             "Give each the same code, options and shapes, and an equal part of the batch.",
-            here(),
         )

@@ -13,6 +13,7 @@ import numpy as np
 
 from anfgrad.backend_xla.build import Boundary
 from anfgrad.backend_xla.device import machine_of
+from anfgrad.findings import is_jax_backward
 from anfgrad.ir import ops
 from anfgrad.ir.carrier import with_tokens, without_tokens
 from anfgrad.ir.evaluator import Interpreter, bind, with_weak_type
@@ -59,8 +60,7 @@ class _Origin(NamedTuple):
 
     def message(self, captured: Graph) -> str:
         source, part = self.node.source, "the forward pass"
-        # JAX names the backward pass of its own `jax.grad` so.
-        if self.phase is Phase.BACKWARD or (source and "transpose(" in str(source.name_stack)):
+        if self.phase is Phase.BACKWARD or is_jax_backward(self.node):
             names = {
                 node.op.name
                 for graph in captured.walk()
@@ -88,19 +88,14 @@ class _Hunt(Interpreter):
         finally:
             self._phase = outer
 
-    def scan(self, op: ops.Scan, consts: list[Any], init: list[Any], xs: list[Any]) -> list[Any]:
-        if not op.length:
-            return [
-                *init,
-                *super().scan(op, *(_values(x) for x in (consts, init, xs)))[len(init) :],
-            ]
-        rows: list[list[Any]] = [[]] * op.length
-        for i in range(op.length)[:: -1 if op.reverse else 1]:
-            row = [
-                _tainted(x.value[i], x.origins[i]) if isinstance(x, _Tainted) else x[i] for x in xs
-            ]
-            init, rows[i] = op.split_outputs(self.run(op.graph, [*consts, *init, *row]))
-        return [*init, *map(_stacked, zip(*rows, strict=True))]
+    def row(self, x: Any, i: int) -> Any:
+        return _tainted(x.value[i], x.origins[i]) if isinstance(x, _Tainted) else x[i]
+
+    def stack(self, rows: Sequence[Any]) -> Any:
+        origins = [
+            x.origins if isinstance(x, _Tainted) else np.full(jnp.shape(x), _CLEAN) for x in rows
+        ]
+        return _tainted(jnp.stack(_values(rows)), np.stack(origins))
 
     def _leaf(self, node: Node, args: list[Any]) -> list[Any]:
         results = super().apply(node, _values(args))
@@ -178,10 +173,3 @@ def _tainted(value: Any, origins: np.ndarray) -> Any:
 
 def _values(items: Sequence[Any]) -> list[Any]:
     return [x.value if isinstance(x, _Tainted) else x for x in items]
-
-
-def _stacked(rows: Sequence[Any]) -> Any:
-    origins = [
-        x.origins if isinstance(x, _Tainted) else np.full(jnp.shape(x), _CLEAN) for x in rows
-    ]
-    return _tainted(jnp.stack(_values(rows)), np.stack(origins))

@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 
 import jax
 
-from anfgrad.ir.errors import CompileError
-from anfgrad.ir.source import here
+from anfgrad.ir.errors import refuse
 from anfgrad.nnx_heap import Heap, Patch, is_object, is_patch, is_variable, loaded_nnx
-from anfgrad.tracer.capture import traceable
+from anfgrad.tracer.control_flow import convert
 
 # The keyword that passes the module itself, when the function is a module or a method of one.
 OWNER = "anfgrad owner"
@@ -86,7 +85,7 @@ def invoke(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) 
         kwargs = dict(kwargs)
         owner = kwargs.pop(OWNER)
         fn = MethodType(fn.__func__, owner) if isinstance(fn, MethodType) else owner
-    return traceable(fn)(*args, **kwargs)
+    return convert(fn)(*args, **kwargs)
 
 
 def selections(arguments: Sequence[Any], filters: Sequence[Any]) -> list[Any]:
@@ -115,7 +114,7 @@ def selections(arguments: Sequence[Any], filters: Sequence[Any]) -> list[Any]:
             return jax.tree.map(state, argument, is_leaf=is_object)
         if chosen is not None:
             cause = "`nnx.DiffState` is given for an argument that holds no NNX object."
-            raise CompileError(cause, "Give its position as a plain number.", here())
+            refuse(cause, "Give its position as a plain number.")
         return argument
 
     return list(map(select, arguments, filters))

@@ -4,11 +4,11 @@ from typing import Any
 
 import jax
 
-from anfgrad.ir.errors import CompileError
+from anfgrad.ir.errors import CompileError, refuse
 from anfgrad.ir.source import here
 from anfgrad.ir.types import is_differentiable
 from anfgrad.tracer.parameter import Parameter, parameters_of, transaction
-from anfgrad.tracer.reads import with_attribute
+from anfgrad.tracer.read_hooks import with_attribute
 
 
 class Optimizer:
@@ -16,10 +16,9 @@ class Optimizer:
 
     def __init__(self, transform: Any, weights: Any) -> None:
         if not hasattr(transform, "init"):
-            raise CompileError(
+            refuse(
                 f"ag.Optimizer takes an optax transform, not a {type(transform).__name__}.",
                 "Call it as ag.Optimizer(optax.adam(1e-3), weights).",
-                here(),
             )
         parameters_of(weights)
         self.transform, self.weights = transform, weights

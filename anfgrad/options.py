@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from anfgrad.budget import Budget, read_budget
-from anfgrad.ir.errors import CompileError
-from anfgrad.ir.source import here
+from anfgrad.ir.errors import refuse
 from anfgrad.padding import Pad
 from anfgrad.parallel import Parallel
 
@@ -40,16 +39,16 @@ class Options:
         known = [field.name for field in dataclasses.fields(cls)]
         for name in keywords.keys() - set(known):
             step = _INSTEAD.get(name, f"Its options are {', '.join(known)}.")
-            raise CompileError(f"ag.compile has no option `{name}`.", step, here())
+            refuse(f"ag.compile has no option `{name}`.", step)
         budget, pad = read_budget(keywords.get("memory_budget")), keywords.get("pad") or ()
         pads = tuple(pad) if isinstance(pad, list | tuple) else (pad,)
         if not all(isinstance(one, Pad) for one in pads):
             step = 'Give an ag.Pad or a list of them, as in pad=ag.Pad({"x": 0}, sizes=[32, 64]).'
-            raise CompileError(f"`pad` is {pad!r}.", step, here())
+            refuse(f"`pad` is {pad!r}.", step)
         options = cls(**{**keywords, "memory_budget": budget, "pad": pads})
         if not isinstance(options.parallel, Parallel | None):
             step = "Give it as parallel=ag.Parallel(mesh, strategy, batch_argnums=...)."
-            raise CompileError(f"`parallel` is {options.parallel!r}.", step, here())
+            refuse(f"`parallel` is {options.parallel!r}.", step)
         # The interpreter runs one primitive at a time, wherever its operands are.
         return dataclasses.replace(options, parallel=None) if options.is_interpreted else options
 

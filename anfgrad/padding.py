@@ -2,14 +2,13 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from anfgrad.ir.errors import CompileError
-from anfgrad.ir.source import here
+from anfgrad.ir.errors import refuse
 from anfgrad.tracer.capture import positional_names
 from anfgrad.tracer.leaves import is_array, spread
 
@@ -34,10 +33,10 @@ class Pad:
         results: Any = None,
     ) -> None:
         if not isinstance(axes, Mapping) or not axes or not _are_integers(jax.tree.leaves(axes)):
-            _refuse(f"ag.Pad is given the axes {axes!r}.", 'Write them as in {"x": 0, "y": 0}.')
+            refuse(f"ag.Pad is given the axes {axes!r}.", 'Write them as in {"x": 0, "y": 0}.')
         listed = list(sizes) if isinstance(sizes, Iterable) else [1 if sizes is None else sizes]
         if not listed or not _are_integers(listed) or min(listed) < 1:
-            _refuse(f"ag.Pad is given the sizes {sizes!r}.", "Give positive whole numbers.")
+            refuse(f"ag.Pad is given the sizes {sizes!r}.", "Give positive whole numbers.")
         self.axes, self.mask, self.results = dict(axes), mask, results
         self.sizes = sorted(listed) if isinstance(sizes, Iterable) else sizes
 
@@ -47,7 +46,7 @@ class Pad:
         if not isinstance(self.sizes, list):
             return max(-(-length // self.sizes), 1) * self.sizes
         if length > self.sizes[-1]:
-            _refuse(
+            refuse(
                 f"the padded axis of `{next(iter(self.axes))}` has length {length}, and the "
                 f"largest size is {self.sizes[-1]}.",
                 "Add a size to its ag.Pad, or cut the input.",
@@ -65,13 +64,11 @@ class Padder:
         takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
         masks = [pad.mask for pad in pads]
         if len(set(masks)) < len(masks):
-            _refuse(
-                "two padded axes share the name of a mask.", "Give each ag.Pad its own `mask=`."
-            )
+            refuse("two padded axes share the name of a mask.", "Give each ag.Pad its own `mask=`.")
         for name in (*(name for pad in pads for name in pad.axes), *masks):
             if name not in parameters and not takes_any:
                 add = f"Add `*, {name}` to its arguments, or choose" if name in masks else "Choose"
-                _refuse(
+                refuse(
                     f"ag.Pad names `{name}`, but the function has no such argument.",
                     f"{add} from ({', '.join(parameters)}).",
                 )
@@ -84,7 +81,7 @@ class Padder:
         lengths = []
         for pad in self._pads:
             if self._slot(pad.mask, given) is not None:
-                _refuse(
+                refuse(
                     f"`{pad.mask}` is passed, but ag.Pad makes it.",
                     "Leave it out of the call, and put it last among the function's arguments.",
                 )
@@ -107,7 +104,7 @@ class Padder:
             if pad.results is not None:
                 tree, size = _Axes(result, pad.results, "results"), pad.size_for(length)
                 if wrong := [name for name, found in tree.lengths().items() if found != size]:
-                    _refuse(
+                    refuse(
                         f"`{wrong[0]}` does not have the padded length {size} where ag.Pad says.",
                         "Give None in `results=` for what does not have the axis.",
                     )
@@ -131,7 +128,7 @@ class _Axes:
             if axis is not None and is_array(leaf) and leaf.shape:
                 self._axes[i] = axis, name + jax.tree_util.keystr(path)
                 if not -len(leaf.shape) <= axis < len(leaf.shape):
-                    _refuse(
+                    refuse(
                         f"`{self._axes[i][1]}` has the shape {leaf.shape}, with no axis {axis}.",
                         "Give ag.Pad a tree prefix of axes, with None for this leaf.",
                     )
@@ -150,7 +147,7 @@ def _common_length(trees: Iterable[_Axes], pad: Pad) -> int:
     named = {length: name for tree in trees for name, length in tree.lengths().items()}
     if len(named) != 1:
         found = " and ".join(f"{length} in `{name}`" for length, name in named.items())
-        _refuse(
+        refuse(
             f"the padded axis has length {found}." if named else f"{[*pad.axes]} hold no array.",
             "List in one ag.Pad only the arrays that share that axis.",
         )
@@ -178,7 +175,3 @@ def _resized(array: Any, axis: int, size: int) -> Any:
 
 def _are_integers(values: Sequence[Any]) -> bool:
     return all(isinstance(value, int | np.integer) for value in values)
-
-
-def _refuse(cause: str, next_step: str) -> NoReturn:
-    raise CompileError(cause, next_step, here())

@@ -2,12 +2,11 @@
 
 import itertools
 from collections.abc import Iterable, Mapping
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 from jax.sharding import AxisType, Mesh
 
-from anfgrad.ir.errors import CompileError
-from anfgrad.ir.source import here
+from anfgrad.ir.errors import refuse
 from anfgrad.passes.parallel.layout import Strategy
 
 _ROLES = ("data", "fsdp", "tensor")
@@ -34,19 +33,19 @@ class Parallel:
         bucket_bytes: float = 25 * 2**20,
     ) -> None:
         if not isinstance(mesh, Mesh) or mesh.empty:
-            _refuse(
+            refuse(
                 f"`mesh` is {mesh!r}, and not a mesh of devices.",
                 'Make one, as in jax.make_mesh((jax.device_count(),), ("devices",)).',
             )
         if not isinstance(bucket_bytes, int | float) or not bucket_bytes >= 0:
-            _refuse(f"`bucket_bytes` is {bucket_bytes!r}.", "Give a number of bytes.")
+            refuse(f"`bucket_bytes` is {bucket_bytes!r}.", "Give a number of bytes.")
         if not isinstance(batch_axis, int):
-            _refuse(f"`batch_axis` is {batch_axis!r}.", "Give one axis, for all of the batch.")
+            refuse(f"`batch_axis` is {batch_axis!r}.", "Give one axis, for all of the batch.")
         self.mesh, self.strategy = mesh, _for_each_axis(strategy, mesh)
         numbers = batch_argnums if isinstance(batch_argnums, Iterable) else (batch_argnums,)
         self.batch_argnums = tuple(numbers)
         if not all(isinstance(number, int) for number in self.batch_argnums):
-            _refuse(
+            refuse(
                 f"`batch_argnums` is {batch_argnums!r}.",
                 "Give the positions of the arguments that hold the batch, or () if none does.",
             )
@@ -80,16 +79,12 @@ def _for_each_axis(strategy: Any, mesh: Mesh) -> dict[str, str]:
     axes = ", ".join(map(repr, mesh.axis_names))
     for name, role in given.items():
         if name not in mesh.axis_names:
-            _refuse(f"the mesh has no axis {name!r}.", f"Its axes are {axes}.")
+            refuse(f"the mesh has no axis {name!r}.", f"Its axes are {axes}.")
         if role not in (*_ROLES, "auto"):
-            _refuse(
+            refuse(
                 f"there is no strategy {role!r}.",
                 'Choose "data", "fsdp", "tensor" or "auto", or give a dict with one for each axis.',
             )
-    for name in (name for name in mesh.axis_names if name not in given):
-        _refuse(f"the mesh axis {name!r} has no strategy.", f"Give one to each of {axes}.")
+    if missing := [name for name in mesh.axis_names if name not in given]:
+        refuse(f"the mesh axis {missing[0]!r} has no strategy.", f"Give one to each of {axes}.")
     return {name: given[name] for name in mesh.axis_names}
-
-
-def _refuse(cause: str, next_step: str) -> NoReturn:
-    raise CompileError(cause, next_step, here())

@@ -3,7 +3,7 @@
 import jax
 
 from anfgrad.tracer.parameter import Parameter, transaction
-from anfgrad.tracer.reads import with_attribute
+from anfgrad.tracer.read_hooks import with_attribute
 
 
 class Rng:

@@ -7,13 +7,13 @@ from typing import Any
 import jax
 from jax import lax
 
-from anfgrad.compiled import CompiledFunction, Options
-from anfgrad.ir.errors import CompileError
+from anfgrad.compiled import CompiledFunction
+from anfgrad.ir.errors import refuse
 from anfgrad.ir.graph import selected
-from anfgrad.ir.source import here
 from anfgrad.nnx_calls import Copies, Originals
 from anfgrad.nnx_heap import identical, is_patch
-from anfgrad.tracer.capture import traceable
+from anfgrad.options import Options
+from anfgrad.tracer.control_flow import convert
 from anfgrad.tracer.leaves import Template, traced_flags
 
 
@@ -43,7 +43,7 @@ def _loop_of(step: Callable[[Any, Any], tuple[Any, Any]]) -> CompiledFunction:
             nonlocal keeps_objects
             copies = Copies(template.fill(arrays))
             before = copies.heap.contents()
-            result = traceable(step)(copies.tree, batch)
+            result = convert(step)(copies.tree, batch)
             is_pair = isinstance(result, tuple | list) and len(result) == 2
             returned = Originals(result[0] if is_pair else None)
             keeps_objects = identical(returned.heap.objects, copies.heap.objects)
@@ -57,11 +57,10 @@ def _loop_of(step: Callable[[Any, Any], tuple[Any, Any]]) -> CompiledFunction:
                 or new_structure != structure
                 or selected(new, static) != selected(leaves, static)
             ):
-                raise CompileError(
+                refuse(
                     "the step given to `sink` does not return a carry like the one that it takes.",
                     "Return (carry, out), with the carry's structure and static leaves unchanged, "
                     "and with the NNX objects that the step updates.",
-                    here(),
                 )
             return selected(new, holes), result[1]
 

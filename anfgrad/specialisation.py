@@ -12,14 +12,14 @@ from anfgrad.backend_xla.build import Boundary
 from anfgrad.backend_xla.kernels import KernelCache
 from anfgrad.closed import close
 from anfgrad.execution import Execution
-from anfgrad.ir.errors import CompileError, leaked_tracer
+from anfgrad.ir.errors import leaked_tracer, refuse
 from anfgrad.ir.importer import constrain
-from anfgrad.ir.source import here
 from anfgrad.ir.types import TOKEN
 from anfgrad.mesh_arguments import MeshArguments
 from anfgrad.mesh_execution import MeshExecution
 from anfgrad.nnx_calls import Copies, Outcome
 from anfgrad.options import Options
+from anfgrad.passes.parallel.layout import read_spec
 from anfgrad.passes.pipeline import Stage
 from anfgrad.placing import placement
 from anfgrad.report import Report
@@ -114,7 +114,7 @@ class Specialisation:
     def prepare(self, arguments: Arguments) -> None:
         """Compile, if that is still to do."""
         if self.holds_tracers or any(isinstance(x, jax.core.Tracer) for x in arguments.arrays):
-            raise leaked_tracer(here())
+            raise leaked_tracer()
         self._execution(arguments, self._touched(arguments)).prepare(arguments)
 
     def report(self, arguments: Arguments) -> Report:
@@ -192,7 +192,11 @@ class Specialisation:
         mesh = parallel.auto_mesh if parallel else jax.sharding.get_mesh()
         if mesh.empty:
             step = "Call under jax.set_mesh, or give a NamedSharding."
-            raise CompileError(f"the sharding {given} has no mesh.", step, here())
+            refuse(f"the sharding {given} has no mesh.", step)
+        named = (name for axes in read_spec(given, 0) for name in axes)
+        if unknown := next((name for name in named if name not in mesh.axis_names), None):
+            axes = ", ".join(map(repr, mesh.axis_names))
+            refuse(f"the mesh has no axis {unknown!r}, as {given} needs.", f"Its axes are {axes}.")
         return jax.NamedSharding(mesh, given)
 
     def _asked_out(self, structure: Any) -> list[Any]:

@@ -64,8 +64,9 @@ class StatePlan(NamedTuple):
     ) -> Sequence[Any]:
         storages = list(map(_storage, touched))
         inputs = list(map(_array, storages))
-        for i in self.overwritten if (any_shared := any(map(_is_shared, storages))) else ():
-            if storages[i].is_shared:
+        any_shared = any(map(_is_shared, storages))
+        if any_shared:
+            for i in (i for i in self.overwritten if storages[i].is_shared):
                 # Its own array stays in place meanwhile, so a failure loses nothing of it.
                 inputs[i] = jnp.copy(touched[i].value)
         try:
@@ -80,8 +81,9 @@ class StatePlan(NamedTuple):
             raise
         for i, array in zip(self.written, outputs, strict=False):
             storages[i].array = array
-        for i in self.written if any_shared else ():
-            storages[i].is_shared = False
+        if any_shared:
+            for i in self.written:
+                storages[i].is_shared = False
         for i in self.shared:
             storages[i].is_shared = True
         return outputs[len(self.written) :]

@@ -9,6 +9,7 @@ import jax
 
 from anfgrad.ir import ops
 from anfgrad.ir.cost import Machine
+from anfgrad.ir.families import BARRIERS
 from anfgrad.ir.graph import Graph
 
 # Only the ratios matter. The CPU's were fitted to the benchmarks; the others follow data sheets.
@@ -57,7 +58,7 @@ def compiler_options(platform: str, users: dict[str, Any], graph: Graph) -> dict
 
 def _may_fence_in_a_loop(graph: Graph) -> bool:
     return not graph.features.isdisjoint(_WITH_A_PROGRAM) or any(
-        not node.op.features.isdisjoint({ops.Fence, "optimization_barrier"})
+        not node.op.features.isdisjoint(BARRIERS)
         for inner in graph.walk()
         for node in inner.nodes
         if isinstance(node.op, ops.Scan | ops.While)

@@ -5,7 +5,7 @@ from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 from anfgrad.backend_xla.partition import Part
-from anfgrad.ir.graph import Atom, Graph
+from anfgrad.ir.graph import Atom, Graph, last_reads
 from anfgrad.ir.types import is_array
 
 # Positions of an input and of the output that takes its buffer.
@@ -17,7 +17,7 @@ def plan_donation(
 ) -> list[Pairs]:
     """The user's `donated` arguments and our own intermediates are reused at their last read."""
     results = set(graph.outputs)
-    last_reader = {atom: i for i, part in enumerate(parts) for atom in part.inputs}
+    last_reader = last_reads([part.inputs for part in parts], graph.outputs)
     ours = {output for part in parts for output in part.outputs}
     # A step returns its new state in the order in which it took the old, as `jax.jit` assumes too.
     successor: dict[Atom, Atom] = {
@@ -39,7 +39,6 @@ def plan_donation(
             for position, atom in enumerate(part.inputs)
             if last_reader[atom] == i
             and (atom in ours or atom in successor)
-            and atom not in results
             and part.inputs.count(atom) == 1
         }
 

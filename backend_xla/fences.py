@@ -4,7 +4,7 @@ from anfgrad.ir import ops
 from anfgrad.ir.builder import Builder, map_graphs, memoised
 from anfgrad.ir.cost import Machine, is_free
 from anfgrad.ir.families import ELEMENTWISE, VIEWS
-from anfgrad.ir.graph import Atom, Graph, Var, types_of
+from anfgrad.ir.graph import Atom, Graph, Var, last_reads, types_of
 from anfgrad.ir.types import is_array, size
 
 # How many full-size arrays a value with several readers may be computed from. Accelerators' fusion
@@ -57,8 +57,7 @@ def fence_in_sequence(graph: Graph) -> Graph:
     def rebuild(graph: Graph) -> Graph:
         if ops.Fence not in graph.features:
             return graph
-        last_read = {atom: i for i, node in enumerate(graph.nodes) for atom in node.inputs}
-        last_read.update(dict.fromkeys(graph.outputs, len(graph.nodes)))
+        last_read = last_reads([node.inputs for node in graph.nodes], graph.outputs)
         builder = Builder(share=False)
         recent: list[Atom] = []
         for i, node in enumerate(graph.nodes):

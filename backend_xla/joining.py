@@ -10,14 +10,13 @@ from collections.abc import Sequence
 from anfgrad.backend_xla.partition import Part
 from anfgrad.ir import ops
 from anfgrad.ir.builder import Builder
-from anfgrad.ir.graph import Atom, Graph, Var, fresh, types_of
+from anfgrad.ir.graph import Atom, Graph, Var, fresh, last_reads, types_of
 from anfgrad.ir.types import strong
 
 
 def with_followers_joined(parts: list[Part], results: Sequence[Atom]) -> list[Part]:
     counts = Counter(part.graph for part in parts)
-    last_reader = {atom: i for i, part in enumerate(parts) for atom in part.inputs}
-    last_reader.update(dict.fromkeys(results, len(parts)))
+    last_reader = last_reads([part.inputs for part in parts], results)
     joined = {
         i: _joined(a, b, [v for v in (*a.outputs, *b.outputs) if last_reader.get(v, i) > i + 1])
         for i, (a, b) in enumerate(itertools.pairwise(parts))

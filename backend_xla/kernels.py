@@ -62,7 +62,7 @@ class KernelCache:
     def compile(self, specs: Sequence[KernelSpec]) -> list[Kernel]:
         kernels = {spec: self._kernels.get(spec) for spec in specs}
         missing = [spec for spec, kernel in kernels.items() if kernel is None]
-        missing.sort(key=lambda spec: -sum(len(graph.nodes) for graph in spec.graph.walk()))
+        missing.sort(key=lambda spec: -spec.graph.node_count)
         progress.note(f"XLA, {len(missing)} of {len(kernels)} executables to compile")
         # XLA releases the GIL, so it compiles one kernel while the next is lowered.
         with ThreadPoolExecutor(os.cpu_count()) as pool:

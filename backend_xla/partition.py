@@ -11,7 +11,18 @@ from anfgrad.ir import effects, ops
 from anfgrad.ir.builder import Builder
 from anfgrad.ir.cost import Costs
 from anfgrad.ir.evaluator import with_weak_type
-from anfgrad.ir.graph import START, Atom, Const, Graph, Node, Var, fresh, types_of
+from anfgrad.ir.graph import (
+    START,
+    Atom,
+    Const,
+    Graph,
+    Node,
+    Var,
+    fresh,
+    is_scalar,
+    last_reads,
+    types_of,
+)
 from anfgrad.ir.importer import apply
 from anfgrad.ir.source import Source
 from anfgrad.ir.types import TOKEN, Type, strong
@@ -59,8 +70,9 @@ def partition(graph: Graph, costs: Costs, *, may_split: bool, has_budget: bool) 
     for is_kernel, nodes in itertools.groupby(graph.nodes, lambda node: id(node) in kernels):
         run = list(nodes)
         runs += [[node] for node in run] if is_kernel else [run]
-    last_reader = {atom: i for i, run in enumerate(runs) for node in run for atom in node.inputs}
-    last_reader.update(dict.fromkeys(graph.outputs, len(runs)))
+    last_reader = last_reads(
+        [[x for node in run for x in node.inputs] for run in runs], graph.outputs
+    )
     parts = []
     for i, run in enumerate(runs):
         if id(run[0]) in kernels:
@@ -79,9 +91,7 @@ def _worth_launching(graph: Graph, costs: Costs, has_budget: bool) -> set[int]:
         if isinstance(node.op, ops.Call) and costs.of_node(node)[0] >= dispatch / 2
     ]
     counts = Counter(node.op for node in calls)
-    spared = sum(
-        (n - 1) * sum(len(g.nodes) for g in op.graphs[0].walk()) for op, n in counts.items()
-    )
+    spared = sum((n - 1) * op.graphs[0].node_count for op, n in counts.items())
     share = _DISPATCH_SHARE_IF_HUGE if spared >= _HUGE else _DISPATCH_SHARE
     affordable = len(calls) * dispatch <= share * costs.seconds(graph.nodes)
     # Within one executable, XLA may hold the buffers of several segments at once.
@@ -103,7 +113,7 @@ def _glue_part(nodes: Sequence[Node], exported: Sequence[Var], name: str) -> Par
     defined = {output for node in nodes for output in node.outputs}
     captured: dict[Atom, Atom] = {}
     for atom in (atom for node in nodes for atom in node.inputs if atom not in defined):
-        if isinstance(atom, Const) and atom.scalar is not None:
+        if is_scalar(atom):
             # With no weak types, a Python number and an array in its place give one executable.
             captured[atom] = Const.of(atom.scalar, strong(atom.type))
         elif atom not in captured:

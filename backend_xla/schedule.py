@@ -13,7 +13,7 @@ import numpy as np
 from anfgrad.backend_xla.cpu import heap
 from anfgrad.backend_xla.kernels import Kernel
 from anfgrad.backend_xla.partition import Part
-from anfgrad.ir.graph import Atom, Const, Graph
+from anfgrad.ir.graph import Atom, Const, Graph, last_reads
 from anfgrad.ir.types import TOKEN, is_array, is_ref, nbytes
 
 
@@ -51,18 +51,15 @@ class Schedule:
         produced = [output for launch in launches for output in launch.part.outputs]
         slot = {atom: i for i, atom in enumerate((*self.params, *self.constants, *produced))}
 
-        last_use = {
-            atom: i
-            for i, launch in enumerate(launches)
-            for atom in (*launch.part.inputs, *launch.part.outputs)
-        }
-        self._freed: list[list[Atom]] = [[] for _ in launches]
+        last_use = last_reads([launch.part.inputs + launch.part.outputs for launch in launches])
+        # The step's own values that die with each launch.
+        self.freed: list[list[Atom]] = [[] for _ in launches]
         for atom in set(produced).difference(graph.outputs):
-            self._freed[last_use[atom]].append(atom)
+            self.freed[last_use[atom]].append(atom)
 
         self._steps = []
         start = len(self.params) + len(self.constants)
-        for launch, freed in zip(launches, self._freed, strict=True):
+        for launch, freed in zip(launches, self.freed, strict=True):
             written = slice(start, start := start + len(launch.part.outputs))
             inputs = _getter([slot[atom] for atom in launch.part.inputs])
             self._steps.append(
@@ -82,9 +79,8 @@ class Schedule:
 
     def keep_heap_within(self, limit: float) -> None:
         """For a CPU, where the process's resident memory is what a budget is about."""
-        if self.launches:
-            entering, peaks = zip(*self._live_bytes(), strict=True)
-            self._trims = heap.launches_to_trim_before(peaks, entering, limit)
+        entering, peaks = zip(*self._live_bytes(), strict=True)
+        self._trims = heap.launches_to_trim_before(peaks, entering, limit)
 
     def __call__(self, arrays: Sequence[Any]) -> Sequence[Any]:
         slots = [*arrays, *self._rest]
@@ -103,10 +99,7 @@ class Schedule:
         """Of each value that passes between launches."""
         place: dict[Atom, Any] = dict.fromkeys((*self.params, *self.constants))
         for launch in self.launches:
-            executable, atoms = (
-                launch.kernel.executable,
-                (*launch.part.inputs, *launch.part.outputs),
-            )
+            executable, atoms = launch.kernel.executable, launch.part.inputs + launch.part.outputs
             if any(is_ref(atom.type) for atom in atoms):  # Then JAX cannot list their shardings.
                 place = dict.fromkeys(atoms) | place
             else:
@@ -123,7 +116,7 @@ class Schedule:
         held = self.bytes_on_one_device
         live = sum(held[x] for x in self.params) + sum(held[x] for x in self.constants)
         profile = []
-        for launch, freed in zip(self.launches, self._freed, strict=True):
+        for launch, freed in zip(self.launches, self.freed, strict=True):
             overwritten = launch.part.inputs[: launch.donated]
             before, live = live, live + sum(held[output] for output in launch.part.outputs)
             reused = min(sum(held[atom] for atom in overwritten), launch.kernel.reused_bytes)

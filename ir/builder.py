@@ -57,7 +57,7 @@ class Builder:
             values.update(zip(outputs, results, strict=True))
         return [value_of(atom, atom) for atom in graph.outputs]
 
-    # A pass rebuilds a graph by going through its nodes once, with the next three methods. A node
+    # A pass rebuilds a graph by going through its nodes once, with the next methods. A node
     # that it leaves alone keeps its variables, and costs no allocation.
 
     def read(self, atoms: Iterable[Atom]) -> tuple[Atom, ...]:
@@ -79,6 +79,10 @@ class Builder:
         results = self.add(node)
         if results is not node.outputs:
             self.replace(node.outputs, results)
+
+    def substitute(self, node: Node, graph: Graph, source: Source = None) -> None:
+        """Inline `graph` where `node` would be copied."""
+        self.replace(node.outputs, self.inline(graph, self.read(node.inputs), source))
 
     def finish(self, params: Iterable[Var], outputs: Iterable[Atom], name: str) -> Graph:
         outputs = tuple(outputs)

@@ -1,5 +1,9 @@
 """The errors that users see. Each gives the user's line, the cause and the next step."""
 
+from typing import NoReturn
+
+from anfgrad.ir.source import here
+
 
 class CompileError(TypeError):
     """The user's program cannot be compiled as it is written."""
@@ -12,12 +16,17 @@ class CompileError(TypeError):
         return type(self), (self.cause, self.next_step, self.where)
 
 
-def leaked_tracer(where: str | None) -> CompileError:
+def refuse(cause: str, next_step: str) -> NoReturn:
+    """For what the user's running line asks."""
+    raise CompileError(cause, next_step, here())
+
+
+def leaked_tracer() -> CompileError:
     return CompileError(
         "this call uses a tracer that has leaked from a function that was traced earlier.",
         "Return values from compiled functions, or keep them in an ag.Parameter; "
         "jax.checking_leaks() shows where it escaped.",
-        where,
+        here(),
     )
 
 

@@ -12,8 +12,8 @@ from jax.extend import source_info_util
 
 from anfgrad.ir import effects, ops
 from anfgrad.ir.carrier import carry, without_tokens
-from anfgrad.ir.graph import Atom, Const, Graph, Node, types_of
-from anfgrad.ir.types import Type, is_distributed
+from anfgrad.ir.graph import Atom, Const, Graph, Node, last_reads, types_of
+from anfgrad.ir.types import Type, is_distributed, stacked
 
 
 def bind(op: ops.Prim, args: Sequence[Any]) -> list[Any]:
@@ -51,11 +51,9 @@ class Evaluator:
         def read(atoms: Sequence[Atom]) -> list[Any]:
             return [atom.value if type(atom) is Const else values[atom] for atom in atoms]
 
-        last_use = {atom: node for node in graph.nodes for atom in node.inputs}
-        for atom in graph.outputs:
-            last_use.pop(atom, None)
+        last_read = last_reads([node.inputs for node in graph.nodes], graph.outputs)
         name_stack = source_info_util.current_name_stack()
-        for node in graph.nodes:
+        for i, node in enumerate(graph.nodes):
             source = node.source or source_info_util.new_source_info()
             names = name_stack + source.name_stack
             with source_info_util.user_context(source.traceback, name_stack=names):
@@ -64,7 +62,7 @@ class Evaluator:
             results += [None] * (len(node.outputs) - len(results))
             values.update(zip(node.outputs, results, strict=True))
             for atom in node.inputs:
-                if last_use.get(atom) is node:
+                if last_read[atom] == i:
                     values.pop(atom, None)
         return read(graph.outputs)
 
@@ -157,12 +155,18 @@ class Interpreter(Evaluator):
 
     def scan(self, op: ops.Scan, consts: list[Any], init: list[Any], xs: list[Any]) -> list[Any]:
         if not op.length:
-            return super().scan(op, consts, init, xs)
+            return [*init, *(zeros(stacked(y.type, 0)) for y in op.graph.outputs[op.carries :])]
         rows: list[list[Any]] = [[]] * op.length
         for i in range(op.length)[:: -1 if op.reverse else 1]:
-            results = self.run(op.graph, [*consts, *init, *(x[i] for x in xs)])
+            results = self.run(op.graph, [*consts, *init, *(self.row(x, i) for x in xs)])
             init, rows[i] = op.split_outputs(results)
-        return [*init, *map(jnp.stack, zip(*rows, strict=True))]
+        return [*init, *map(self.stack, zip(*rows, strict=True))]
+
+    def row(self, x: Any, i: int) -> Any:
+        return x[i]
+
+    def stack(self, rows: Sequence[Any]) -> Any:
+        return jnp.stack(rows)
 
     def while_loop(self, op: ops.While, consts: list[Any], init: list[Any]) -> list[Any]:
         while self.run(op.test, [*consts, *init])[0]:

@@ -1,7 +1,7 @@
 """Families of primitives that passes treat alike, by name, since JAX versions differ in them."""
 
 from anfgrad.ir import ops
-from anfgrad.ir.graph import Node
+from anfgrad.ir.graph import Node, Op
 
 TRANSCENDENTAL = frozenset(
     [
@@ -119,6 +119,13 @@ REDUCTIONS = frozenset(
         "argmin",
     ]
 )
+
+
+BARRIERS = frozenset({ops.Fence, "optimization_barrier"})
+
+
+def is_barrier(op: Op) -> bool:
+    return op.head in BARRIERS
 
 
 def is_elementwise(node: Node) -> bool:

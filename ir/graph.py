@@ -8,7 +8,7 @@ import weakref
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeGuard, TypeVar
 
 import jax
 import numpy as np
@@ -46,8 +46,8 @@ class Const:
     @classmethod
     def of(cls, value: Any, type: Type) -> Const:
         on_host = isinstance(value, np.ndarray | np.generic | int | float | complex)
-        is_scalar = on_host and is_array(type) and not type.shape and type.dtype != jax.float0
-        scalar = np.asarray(value, type.dtype)[()] if is_scalar else None
+        is_number = on_host and is_array(type) and not type.shape and type.dtype != jax.float0
+        scalar = np.asarray(value, type.dtype)[()] if is_number else None
         key = (type, id(value) if scalar is None else scalar.tobytes())
         return cls._interned.get(key) or cls._interned.setdefault(key, cls(value, type, scalar))
 
@@ -122,6 +122,11 @@ class Graph:
     @property
     def output_types(self) -> tuple[Type, ...]:
         return types_of(self.outputs)
+
+    @property
+    def node_count(self) -> int:
+        """At any depth, with each distinct graph counted once."""
+        return sum(len(graph.nodes) for graph in self.walk())
 
     @cached_property
     def _ops(self) -> Iterable[Op]:
@@ -203,6 +208,15 @@ class Graph:
 
 def types_of(atoms: Iterable[Atom]) -> tuple[Type, ...]:
     return tuple([atom.type for atom in atoms])
+
+
+def is_scalar(atom: Atom) -> TypeGuard[Const]:
+    return type(atom) is Const and atom.scalar is not None
+
+
+def last_reads(readers: Sequence[Iterable[Atom]], results: Iterable[Atom] = ()) -> dict[Atom, int]:
+    """For each atom, the position of the last reader that lists it. `results` outlast them all."""
+    return {atom: i for i, atoms in enumerate((*readers, results)) for atom in atoms}
 
 
 def selected(items: Iterable[T], flags: Iterable[object]) -> list[T]:

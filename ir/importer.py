@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import ad_checkpoint, lax
 from jax.extend.core import JaxprEqn, Literal, jaxpr_as_fun
 
@@ -14,9 +13,10 @@ from anfgrad.ir import effects, ops
 from anfgrad.ir.builder import Builder, rewrite
 from anfgrad.ir.carrier import carrier_p, with_tokens, without_tokens
 from anfgrad.ir.graph import START, Atom, Const, Graph, Node, Op, Var, fresh, types_of
+from anfgrad.ir.lanes import plain_loop
 from anfgrad.ir.limits import check_limits
 from anfgrad.ir.source import Source, is_users_file
-from anfgrad.ir.types import TOKEN, Type, is_differentiable
+from anfgrad.ir.types import TOKEN, Type
 
 Policy = Callable[..., Any] | None
 
@@ -218,11 +218,21 @@ class _Importer:
         test_jaxpr, body_jaxpr = eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]
         test_consts, body_consts = eqn.params["cond_nconsts"], eqn.params["body_nconsts"]
         consts = test_consts + body_consts
-        if test_jaxpr.out_avals[0].shape or effects.observable(eqn.primitive, test_jaxpr.effects):
-            loop = functools.partial(_plain_loop, test_jaxpr, body_jaxpr, test_consts, consts)
-            return self.run(jax.make_jaxpr(loop)(*types_of(inputs)), inputs)
         test = self.subgraph(test_jaxpr, eqn, "test")
         body = self.subgraph(body_jaxpr, eqn, "body")
+        if test.outputs[0].type.shape or test.effects:
+            # On a carry that is not its own, a lane might hang or fail a check.
+            is_total = not body.effects and body.features.isdisjoint((ops.While, "pure_callback"))
+
+            def loop(*args: Any) -> Sequence[Any]:
+                return plain_loop(
+                    lambda carry: jaxpr_as_fun(test_jaxpr)(*args[:test_consts], *carry)[0],
+                    lambda carry: jaxpr_as_fun(body_jaxpr)(*args[test_consts:consts], *carry),
+                    list(args[consts:]),
+                    may_borrow=is_total,
+                )
+
+            return self.run(jax.make_jaxpr(loop)(*types_of(inputs)), inputs)
         unread = fresh(types_of(inputs[:consts]))
         test_params = (
             *test.params[:test_consts],
@@ -279,26 +289,3 @@ def constrain(x: jax.Array, sharding: jax.sharding.Sharding) -> jax.Array:
     if getattr(sharding, "mesh", jax.sharding.get_abstract_mesh()).explicit_axes:
         return jax.sharding.reshard(x, sharding)  # type: ignore[no-any-return]
     return lax.with_sharding_constraint(x, sharding)  # type: ignore[no-any-return]
-
-
-def _plain_loop(test: Any, body: Any, test_consts: int, consts: int, *args: Any) -> list[Any]:
-    """A `while` whose test has effects, or one flag for each `vmap` lane, as one with neither."""
-
-    def going(carry: Sequence[Any]) -> Any:
-        return jaxpr_as_fun(test)(*args[:test_consts], *carry)[0]
-
-    def step(state: tuple[Any, list[Any]]) -> tuple[Any, list[Any]]:
-        lanes, old = state
-
-        def pick(running: Any, finished: Any) -> Any:
-            flags = lax.broadcast_in_dim(lanes, running.shape, range(lanes.ndim))
-            return lax.select(flags, running, finished) if lanes.ndim else running
-
-        # A finished lane's step is thrown away, and so must be the NaNs of its gradient.
-        guarded = [pick(x, lax.stop_gradient(x)) if is_differentiable(x.aval) else x for x in old]
-        stepped = jaxpr_as_fun(body)(*args[test_consts:consts], *guarded)
-        new = [pick(a, b) for a, b in zip(stepped, old, strict=True)]
-        return going(new), new
-
-    start = list(args[consts:])
-    return lax.while_loop(lambda state: jnp.any(state[0]), step, (going(start), start))[1]

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from jax import Array, lax
 
 from anfgrad.ir import ops
+from anfgrad.ir.axes import has_plain_precision, other_axes, restore_order, swapped_precision
 from anfgrad.ir.graph import Op
 from anfgrad.ir.types import Type
 
@@ -16,7 +17,7 @@ def is_of_matrices(op: Op, types: Sequence[Type]) -> bool:
         return False
     (summed, _), (batch, _) = op.params["dimension_numbers"]
     has_both = all(type.ndim - len(batch) > len(summed) > 0 for type in types)
-    return has_both and isinstance(op.params["precision"], tuple | None)
+    return has_both and has_plain_precision(**op.params)
 
 
 def matrix_product(
@@ -34,19 +35,19 @@ def matrix_product(
     order = [*range(from_left.stop + len(sides[1][2]))]
     if wanted in from_left:
         order = [*stack, *order[from_left.stop :], *from_left]
-        sides, precision = sides[::-1], precision and precision[::-1]
+        sides, precision = sides[::-1], swapped_precision(precision)
     (left, i, rows), (right, j, columns) = sides
     numbers = ([i], [j]), (stack, stack)
     product = lax.dot_general(left, right, numbers, precision, op.params["preferred_element_type"])
     product = product.reshape(*product.shape[: len(stack)], *rows, *columns)
-    return lax.transpose(product, [order.index(axis) for axis in range(len(order))])
+    return restore_order(product, order)
 
 
 def _as_matrices(
     x: Array, batch: Sequence[int], summed: Sequence[int], last: int
 ) -> tuple[Array, int, list[int]]:
     """A stack of matrices, its summed axis, and the lengths that its other axis stands for."""
-    free = [axis for axis in range(x.ndim) if axis not in (*batch, *summed)]
+    free = other_axes(x.ndim, batch, summed)
     groups = (summed, free) if last % x.ndim in free else (free, summed)
     shape = [math.prod(x.shape[axis] for axis in group) for group in groups]
     moved = lax.transpose(x, [*batch, *groups[0], *groups[1]])

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anfgrad.ir import ops
-from anfgrad.ir.graph import Atom, Const, Graph, Node, Var
+from anfgrad.ir.graph import Atom, Graph, Node, Var, is_scalar, last_reads
 from anfgrad.ir.types import nbytes, strong
 
 
@@ -23,12 +23,11 @@ def extract(
     arguments: list[Atom] = []
 
     def local(atom: Atom) -> Atom:
-        is_scalar = type(atom) is Const and atom.scalar is not None
-        if is_scalar and not lift_scalars:
+        if is_scalar(atom) and not lift_scalars:
             return atom
         params.append(Var(strong(atom.type)))
         arguments.append(atom)
-        if not is_scalar:
+        if not is_scalar(atom):
             inside[atom] = params[-1]
         return params[-1]
 
@@ -58,8 +57,7 @@ class Liveness:
 
     def __init__(self, graph: Graph) -> None:
         self._nodes = nodes = graph.nodes
-        self.last_read = {atom: i for i, node in enumerate(nodes) for atom in node.inputs}
-        self.last_read.update(dict.fromkeys(graph.outputs, len(nodes)))
+        self.last_read = last_reads([node.inputs for node in nodes], graph.outputs)
 
     def exported(self, start: int, stop: int) -> list[Var]:
         last = self.last_read

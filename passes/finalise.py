@@ -10,7 +10,7 @@ from anfgrad.ir.builder import Builder, Rewrites, rewrite
 from anfgrad.ir.errors import InvalidGraphError
 from anfgrad.ir.evaluator import zeros
 from anfgrad.ir.families import ELEMENTWISE, TRANSCENDENTAL
-from anfgrad.ir.graph import Atom, Const, Graph, Node, fresh
+from anfgrad.ir.graph import Atom, Const, Graph, Node, fresh, is_scalar
 from anfgrad.ir.importer import apply, inline_custom
 from anfgrad.ir.types import is_array, is_distributed, size
 from anfgrad.ir.verifier import verify
@@ -88,8 +88,7 @@ def compare_in_test(builder: Builder, node: Node) -> Sequence[Atom] | None:
 
 def _identity(atom: Atom) -> object:
     """Equal for a scalar's weak and strong forms."""
-    is_scalar = isinstance(atom, Const) and atom.scalar is not None
-    return (atom.type.dtype, atom.scalar.tobytes()) if is_scalar else atom  # type: ignore[union-attr]
+    return (atom.type.dtype, atom.scalar.tobytes()) if is_scalar(atom) else atom
 
 
 FINAL_REWRITES: Rewrites = {

@@ -36,9 +36,7 @@ def open_lone_calls(graph: Graph) -> Graph:
         builder = Builder(share=False)
         for node in graph.nodes:
             if isinstance(node.op, ops.Call) and node.op in lone:
-                builder.replace(
-                    node.outputs, builder.inline(node.op.graph, builder.read(node.inputs))
-                )
+                builder.substitute(node, node.op.graph)
             else:
                 builder.copy(node)
         graph = builder.finish_like(graph)

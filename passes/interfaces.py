@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from anfgrad.ir import ops
 from anfgrad.ir.builder import Builder, map_graphs, memoised, specialise
-from anfgrad.ir.graph import Atom, Const, Graph, Node, Op, selected
+from anfgrad.ir.graph import Atom, Graph, Node, Op, is_scalar, selected
 
 Flags = list[bool]
 # A narrower op, and which of the old inputs and outputs it has.
@@ -25,20 +25,16 @@ def _call_sites(graph: Graph) -> dict[Op, list[Node]]:
     return sites
 
 
-def _is_scalar(atom: Atom) -> bool:
-    return isinstance(atom, Const) and atom.scalar is not None
-
-
 def specialise_constants(graph: Graph) -> Graph:
     """Move a scalar that every call passes into the callee, where it can be folded."""
 
     def specialised(op: Op, nodes: list[Node]) -> tuple[Op, dict[int, Atom]]:
         first = 1 if isinstance(op, ops.Cond) else 0
         candidates = nodes[0].inputs[: getattr(op, "consts", None)]
-        known = {
+        known: dict[int, Atom] = {
             i: atom
             for i, atom in enumerate(candidates)
-            if i >= first and _is_scalar(atom) and all(node.inputs[i] is atom for node in nodes)
+            if i >= first and is_scalar(atom) and all(node.inputs[i] is atom for node in nodes)
         }
         if known:
             by_param = {i - first: atom for i, atom in known.items()}

@@ -79,8 +79,7 @@ def _prints_as_callbacks(graph: Graph) -> Graph:
             builder.copy(node)
         elif isinstance(op, ops.Print) or op.name in ("debug_print", "debug_callback"):
             callback = trace(functools.partial(_as_callback, op), types_of(node.inputs))
-            inputs = builder.read(node.inputs)
-            builder.replace(node.outputs, builder.inline(callback, inputs, node.source))
+            builder.substitute(node, callback, node.source)
         else:
             builder.copy(node, map_graphs(op, _prints_as_callbacks))
     return builder.finish_like(graph)

@@ -7,14 +7,13 @@ from typing import Any, NamedTuple
 
 import jax
 
-from anfgrad.ir.errors import CompileError
+from anfgrad.ir.errors import CompileError, refuse
 from anfgrad.ir.graph import Graph, selected
 from anfgrad.ir.importer import trace
 from anfgrad.ir.limits import FOR_NESTING
 from anfgrad.ir.source import here, is_users_file
 from anfgrad.ir.types import TOKEN, Type
 from anfgrad.tracer.context import capturing, is_tracing
-from anfgrad.tracer.control_flow import convert
 from anfgrad.tracer.control_flow.reach import instance_fields
 from anfgrad.tracer.leaves import Template, traced_flags
 
@@ -22,11 +21,6 @@ from anfgrad.tracer.leaves import Template, traced_flags
 class Capture(NamedTuple):
     graph: Graph  # `(*arguments, token) -> (*results, token)`. What it closes over is constant.
     result: Template
-
-
-def traceable(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """What every transform runs in place of the function that it was given."""
-    return convert(fn)
 
 
 def name_of(fn: Callable[..., Any]) -> str:
@@ -74,11 +68,10 @@ def capture(
 def _refuse_hidden_tracers(static_results: Sequence[Any], name: str) -> None:
     for result in static_results:
         if any(isinstance(x, jax.core.Tracer) for x in instance_fields(result).values()):
-            raise CompileError(
+            refuse(
                 f"`{name}` returns a {type(result).__name__} that holds traced values, but is not "
                 "a pytree.",
                 "Return a dict or a NamedTuple, or use jax.tree_util.register_dataclass.",
-                here(),
             )
 
 
@@ -93,5 +86,8 @@ def _add_users_line(error: Exception) -> None:
         return
     *_, (raiser, _) = traceback.walk_tb(error.__traceback__)
     lines, message = _users_lines(error), error.args[0]
-    if lines and not is_users_file(raiser.f_code.co_filename) and isinstance(message, str):
+    # JAX hides its own frames in the errors about tracers.
+    is_hidden = isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError)
+    is_theirs = is_hidden or not is_users_file(raiser.f_code.co_filename)
+    if lines and is_theirs and isinstance(message, str):
         error.args = (message if message.startswith(lines[-1]) else f"{lines[-1]}: {message}",)

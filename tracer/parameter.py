@@ -14,8 +14,7 @@ import jax.numpy as jnp
 
 from anfgrad.ir import ops
 from anfgrad.ir.carrier import carry
-from anfgrad.ir.errors import CompileError
-from anfgrad.ir.source import here
+from anfgrad.ir.errors import refuse
 from anfgrad.ir.types import TOKEN, Type, show
 from anfgrad.tracer.context import is_capturing, is_tracing
 from anfgrad.tracer.leaves import NUMBERS, is_array
@@ -86,10 +85,9 @@ def _plain(value: Any) -> Any:
 
 def _require_outside() -> None:
     if is_tracing():
-        raise CompileError(
+        refuse(
             "a Parameter is being created inside a compiled or transformed function.",
             "Create it outside, and assign to it here.",
-            here(),
         )
 
 
@@ -151,10 +149,9 @@ class Parameter(metaclass=_PointsAtValue):
         if _is_weak(array) and jnp.result_type(array, self.dtype) == self.dtype:
             array = array.astype(self.dtype)
         if (array.shape, array.dtype) != (self.shape, self.dtype):
-            raise CompileError(
+            refuse(
                 f"cannot assign {show(jax.typeof(array))} to {self!r}.",
                 "A Parameter keeps its shape and dtype: reshape or cast the value first.",
-                here(),
             )
         if is_tracing():
             carry(ops.Assign(self), [array, None], [TOKEN])
@@ -197,16 +194,13 @@ class Parameter(metaclass=_PointsAtValue):
 
     def _require_run_time(self) -> None:
         if is_capturing():
-            raise CompileError(
+            refuse(
                 f"{self!r} is used under jax.ensure_compile_time_eval, which runs only once.",
                 "Use it outside that block.",
-                here(),
             )
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
-        raise CompileError(
-            f"{self!r} is used where an array is expected.", "Use its `.value`.", here()
-        )
+        refuse(f"{self!r} is used where an array is expected.", "Use its `.value`.")
 
     __array__ = __bool__ = __float__ = __int__ = _refuse
 
@@ -235,9 +229,8 @@ def parameters_of(weights: Any) -> list[Parameter]:
     leaves = jax.tree.leaves(weights)
     for leaf in leaves:
         if not isinstance(leaf, Parameter):
-            raise CompileError(
+            refuse(
                 f"`weights` holds a {type(leaf).__name__}.",
                 "It takes a pytree of ag.Parameter; differentiate arrays through `argnums`.",
-                here(),
             )
     return list(dict.fromkeys(leaves))

@@ -7,11 +7,9 @@ counter, is left out: guarding it would trace for ever.
 
 import collections
 import contextlib
-import copy
 import dataclasses
 import functools
 import gc
-import importlib.util
 import inspect
 import itertools
 import sys
@@ -25,7 +23,7 @@ from types import (
     MethodType,
     ModuleType,
 )
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -39,14 +37,11 @@ from anfgrad.tracer.control_flow.source import nested_code
 from anfgrad.tracer.guard import MISSING, Guard, Place, is_plain
 from anfgrad.tracer.parameter import Parameter
 
-T = TypeVar("T")
-
 MOST_ITEMS = 1000  # Of a container that is used whole. Past this, only its length is checked.
 _MOST_NESTING = 4
 _ARRAYS = (jax.Array, jax.core.Tracer, np.ndarray)
 _MUTABLE = (dict, list, set)
 _MUTATORS = frozenset({"add", "append", "clear", "extend", "insert", "update"})
-_COPIERS = (copy.copy, copy.deepcopy, dataclasses.asdict, dataclasses.astuple, dataclasses.replace)
 
 
 class Reads:
@@ -327,76 +322,3 @@ def recording() -> Iterator[Reads]:
         yield reads
     finally:
         active.reads = outer
-
-
-# Converted code calls the rest. `whole` says that it takes more than a part of the value.
-
-
-def outer(value: T, name: str, reader: Callable[[], Any], whole: bool) -> T:
-    """`reader` is `lambda: name`, whose closure or globals say which variable that is."""
-    if active.reads:
-        active.reads.ran.add(id(reader.__code__))
-        active.reads.variable(reader, name, read=True, whole=whole)
-    return value
-
-
-def may_rebind(name: str, reader: Callable[[], Any]) -> None:
-    if active.reads:
-        active.reads.ran.add(id(reader.__code__))
-        active.reads.variable(reader, name, read=False, whole=False)
-
-
-def imported(module: str, names: tuple[str, ...], reader: Callable[[], Any]) -> None:
-    """An import in a function has bound this module, or these of its names."""
-    if active.reads:
-        module = importlib.util.resolve_name(module, reader.__globals__.get("__package__"))
-        if library_of(module) is None:
-            active.reads.add(sys.modules.get(module), module)
-            for name in names:
-                active.reads.attribute(sys.modules.get(module), name, read=True, whole=True)
-
-
-def with_attribute(owner: T, key: str, read: bool, whole: bool) -> T:
-    if active.reads:
-        active.reads.attribute(owner, key, read=read, whole=whole)
-    return owner
-
-
-def watching(function: Any) -> Any:
-    """What to call for `function`, so that `getattr` and a copy of a config count as reads."""
-    reads = active.reads
-    if reads and (function is getattr or function is hasattr):
-        return lambda owner, key, *default: function(
-            with_attribute(owner, key, True, True), key, *default
-        )
-    if not (reads and type(function) is FunctionType and function in _COPIERS):
-        return function
-
-    def copier(*args: Any, **kwargs: Any) -> Any:
-        for original in args[:1]:
-            reads.fields(original)
-        return function(*args, **kwargs)
-
-    return copier
-
-
-@dataclasses.dataclass
-class _AwaitingKey:
-    """Stands for a dict in `dict[key]`, until the key has been computed."""
-
-    reads: Reads
-    owner: dict[Any, Any]
-    whole: bool
-
-    def __getitem__(self, key: Any) -> Any:
-        self.reads.item(self.owner, key if is_plain(key) else MISSING, read=True, whole=self.whole)
-        return self.owner[key]
-
-
-def with_item(owner: Any, key: Any, read: bool, whole: bool) -> Any:
-    """The key is None unless it is a constant."""
-    if active.reads and read and key is None and type(owner) is dict:
-        return _AwaitingKey(active.reads, owner, whole)
-    if active.reads:
-        active.reads.item(owner, MISSING if key is None else key, read=read, whole=whole)
-    return owner

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from anfgrad.ir.errors import CompileError
+from anfgrad.ir.errors import CompileError, refuse
 from anfgrad.ir.graph import selected
 from anfgrad.ir.source import here
 from anfgrad.ir.types import Type
@@ -44,10 +44,9 @@ class ArgumentSet:
             unknown += sorted(n for n in self.numbers if not -count <= n < count)
             self.numbers = {n + count if n < 0 else n for n in self.numbers}
         if unknown:
-            raise CompileError(
+            refuse(
                 f"{unknown[0]!r} is listed as {option}, but the function has no such argument.",
                 f"Choose from ({', '.join(parameter.name for parameter in parameters)}).",
-                here(),
             )
         for i, name in enumerate(positional):
             if i in self.numbers or name in self.names:

@@ -1,6 +1,6 @@
 """Array code that several families of rules share."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -40,23 +40,9 @@ def cast(ct: Array, dtype: DTypeLike) -> Array:
     return lax.convert_element_type(ct, dtype)
 
 
-def other_axes(rank: int, axes: Collection[int]) -> list[int]:
-    return [axis for axis in range(rank) if axis not in axes]
-
-
-def restore_order(x: Array, axes: Sequence[int]) -> Array:
-    """Sorts the axes of `x`, given that its axis `i` stands for axis `axes[i]`."""
-    return lax.transpose(x, sorted(range(len(axes)), key=axes.__getitem__))
-
-
 def pad_with_zeros(x: Array, config: Sequence[tuple[int, int, int]]) -> Array:
     """`config` holds (before, after, between) for each axis. Negative edges crop."""
     return lax.pad(x, lax.full((), 0, x.dtype), config)
-
-
-def dilated(size: int, dilation: int) -> int:
-    """The span of `size` elements that stand `dilation` apart."""
-    return (size - 1) * dilation + 1 if size else 0
 
 
 def reverse_window_padding(
@@ -68,12 +54,3 @@ def reverse_window_padding(
     `before` is the forward pass's padding at the start.
     """
     return window_span - 1 - before, input_span + before - output_span
-
-
-def has_plain_precision(*_: Any, precision: Any, **__: Any) -> bool:
-    """A dot algorithm names a type for each side, so its operands cannot change places."""
-    return precision is None or isinstance(precision, tuple)
-
-
-def swapped_precision(precision: Any) -> Any:
-    return precision and precision[::-1]

@@ -9,14 +9,9 @@ from typing import Any
 
 from jax import Array, lax
 
-from anfgrad.ad.rules.common import (
-    cast,
-    dilated,
-    has_plain_precision,
-    reverse_window_padding,
-    zeros_like,
-)
+from anfgrad.ad.rules.common import cast, reverse_window_padding, zeros_like
 from anfgrad.ad.rules.registry import define
+from anfgrad.ir.axes import dilated, has_plain_precision
 
 
 def _swap_roles(spec: Sequence[int]) -> tuple[int, ...]:

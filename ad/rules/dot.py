@@ -5,14 +5,9 @@ from typing import Any, NamedTuple
 
 from jax import Array, lax
 
-from anfgrad.ad.rules.common import (
-    cast,
-    has_plain_precision,
-    other_axes,
-    restore_order,
-    swapped_precision,
-)
+from anfgrad.ad.rules.common import cast
 from anfgrad.ad.rules.registry import define
+from anfgrad.ir.axes import has_plain_precision, other_axes, restore_order, swapped_precision
 
 
 class _Side(NamedTuple):
@@ -29,7 +24,7 @@ def _sides(x: Array, y: Array, dimension_numbers: Any) -> list[_Side]:
     sides = []
     position = len(dimension_numbers[1][0])
     for array, contracted, batch in zip((x, y), *dimension_numbers, strict=True):
-        free = other_axes(array.ndim, [*batch, *contracted])
+        free = other_axes(array.ndim, batch, contracted)
         sides.append(_Side(array, batch, contracted, free, range(position, position + len(free))))
         position += len(free)
     return sides

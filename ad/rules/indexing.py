@@ -5,8 +5,9 @@ from typing import Any
 
 from jax import Array, lax
 
-from anfgrad.ad.rules.common import dilated, other_axes, pad_with_zeros, unchanged, zeros_like
+from anfgrad.ad.rules.common import pad_with_zeros, unchanged, zeros_like
 from anfgrad.ad.rules.registry import define
+from anfgrad.ir.axes import dilated, other_axes
 
 
 def _slice(

@@ -6,14 +6,9 @@ from typing import Any
 from jax import Array, lax
 from jax.extend.core import Primitive
 
-from anfgrad.ad.rules.common import (
-    all_real,
-    dilated,
-    pad_with_zeros,
-    reverse_window_padding,
-    zeros_like,
-)
+from anfgrad.ad.rules.common import all_real, pad_with_zeros, reverse_window_padding, zeros_like
 from anfgrad.ad.rules.registry import Pullback, define
+from anfgrad.ir.axes import dilated
 
 
 def _is_undilated(params: dict[str, Any]) -> bool:

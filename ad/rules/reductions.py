@@ -7,8 +7,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from anfgrad.ad.rules.common import all_real, cast, other_axes, restore_order
+from anfgrad.ad.rules.common import all_real, cast
 from anfgrad.ad.rules.registry import define
+from anfgrad.ir.axes import other_axes, restore_order
 
 
 def _spread(reduced: Array, x: Array, axes: Sequence[int]) -> Array:

@@ -5,8 +5,9 @@ from typing import Any
 
 from jax import Array, lax
 
-from anfgrad.ad.rules.common import keep_where, other_axes, pad_with_zeros, restore_order
+from anfgrad.ad.rules.common import keep_where, pad_with_zeros
 from anfgrad.ad.rules.registry import Pullback, define, define_variadic
+from anfgrad.ir.axes import other_axes, restore_order
 
 PaddingConfig = Sequence[tuple[int, int, int]]
 

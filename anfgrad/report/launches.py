@@ -62,10 +62,6 @@ def shared_graphs(graph: Graph) -> list[tuple[Graph, int]]:
     return [(inner, count) for inner, count in calls(graph).items() if count > 1]
 
 
-def node_count(graph: Graph) -> int:
-    return sum(len(inner.nodes) for inner in graph.walk())
-
-
 def line_of(graph: Graph) -> str | None:
     """The graph's first line in the innermost of the user's functions that holds all of it.
 

@@ -105,8 +105,7 @@ def _stages(stages: Sequence[Stage], most: int, sources: _Sources) -> Iterator[s
     for group, run in itertools.groupby(stages, lambda stage: stage.name.partition(".")[0]):
         passes = list(run)
         graph, seconds = passes[-1].graph, sum(stage.seconds for stage in passes)
-        nodes = sum(len(inner.nodes) for inner in graph.walk())
-        note = f"{nodes:,} nodes, {seconds:.2f} s" + ", unchanged" * (graph is previous)
+        note = f"{graph.node_count:,} nodes, {seconds:.2f} s" + ", unchanged" * (graph is previous)
         yield f'<details class="stage"><summary>{escape(group)} <small>{note}</small></summary>'
         if graph is previous:
             yield "<p>The same graph as above.</p></details>\n"

@@ -14,7 +14,7 @@ from anfgrad.ir.graph import Graph
 from anfgrad.ir.source import where
 from anfgrad.ir.types import nbytes, show
 from anfgrad.passes.pipeline import Stage
-from anfgrad.report.launches import folded, line_of, node_count, shared_graphs, with_singles_joined
+from anfgrad.report.launches import folded, line_of, shared_graphs, with_singles_joined
 from anfgrad.report.residuals import Residuals
 from anfgrad.report.timeline import PARTS, Moment
 from anfgrad.tracer.parameter import Parameter
@@ -154,9 +154,9 @@ def distribution(description: object) -> list[Section]:
 
 def cells(program: Program) -> Section:
     shared = shared_graphs(program.graph)
-    shared.sort(key=lambda entry: -node_count(entry[0]) * entry[1])
+    shared.sort(key=lambda entry: -entry[0].node_count * entry[1])
     rows = [
-        Row((graph.name, f"{count} calls", f"{node_count(graph)} nodes"), Line.at(line_of(graph)))
+        Row((graph.name, f"{count} calls", f"{graph.node_count} nodes"), Line.at(line_of(graph)))
         for graph, count in shared
     ]
     return Section("Shared cells", "", rows, "<>>", 3)

@@ -71,9 +71,6 @@ def _held_by_launches(
     part_of |= dict(zip(schedule.params, roles, strict=True))
     live: set[Atom] = {*schedule.params, *schedule.constants}
     size = schedule.bytes_on_one_device
-    last_use: dict[Atom, int] = {}
-    for i, launch in enumerate(schedule.launches):
-        last_use.update(dict.fromkeys((*launch.part.inputs, *launch.part.outputs), i))
     lasting = live.union(graph.outputs)
 
     held: Counter[str] = Counter()
@@ -81,7 +78,7 @@ def _held_by_launches(
         held[part_of[atom]] += size[atom]
     if not schedule.launches:
         yield held
-    for i, launch in enumerate(schedule.launches):
+    for launch, freed in zip(schedule.launches, schedule.freed, strict=True):
         part = launch.part
         overwritten = part.inputs[: launch.donated]
         for old, new in zip(overwritten, part.outputs, strict=False):
@@ -91,9 +88,8 @@ def _held_by_launches(
         for output in part.outputs:
             held[part_of.get(output, TEMPORARIES)] += size[output]
         yield +held
-        for atom in {*part.inputs, *part.outputs}.difference(overwritten):
-            if last_use[atom] == i and atom not in lasting:
-                held[part_of.get(atom, TEMPORARIES)] -= size[atom]
+        for atom in set(freed).difference(overwritten):
+            held[part_of.get(atom, TEMPORARIES)] -= size[atom]
 
 
 def _modelled_scratch(graph: Graph, costs: Costs, residuals: Residuals) -> list[_Scratch]:

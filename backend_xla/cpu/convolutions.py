@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from anfgrad.ir import ops
+from anfgrad.ir.axes import dilated, has_plain_precision
 from anfgrad.ir.builder import Builder
 from anfgrad.ir.cost import matmul_flops
 from anfgrad.ir.graph import Atom, Graph, Node
@@ -70,7 +71,7 @@ def _is_kernel_gradient(node: Node) -> bool:
         and {*steps, params["feature_group_count"], params["batch_group_count"]} == {1}
         and max(params["rhs_dilation"]) <= 2  # The window's gaps are multiplied too.
         and all(x.type.dtype == result.dtype == np.float32 for x in node.inputs)
-        and isinstance(params["precision"], tuple | None)
+        and has_plain_precision(**params)
         and all(
             result.shape[i] <= min(_MOST_TAPS, node.inputs[1].type.shape[j])
             for i, j in zip(out_spec[2:], window_spec[2:], strict=True)
@@ -81,7 +82,7 @@ def _is_kernel_gradient(node: Node) -> bool:
 def _span(x: Array, axis: int, start: int, length: int, spacing: int = 1) -> Array:
     """Part of `x` with its elements `spacing` apart, and zeros between them and out of bounds."""
     edges = [(0, 0, 0)] * x.ndim
-    edges[axis] = (-start, start + length - (x.shape[axis] - 1) * spacing - 1, spacing - 1)
+    edges[axis] = (-start, start + length - dilated(x.shape[axis], spacing), spacing - 1)
     return lax.pad(x, np.float32(0), edges)
 
 
@@ -101,7 +102,7 @@ def _as_one_product(image: Array, window: Array, op: ops.Prim, taps: Sequence[in
     )
 
     down, across = op.params["rhs_dilation"]
-    height = (window.shape[1] - 1) * down + 1
+    height = dilated(window.shape[1], down)
 
     def add(total: Array, pair: Sequence[Array]) -> tuple[Array, Any]:
         rows = [

@@ -53,7 +53,7 @@ def chunk(
         for node in graph.nodes:
             op = map_graphs(node.op, rebuild) or node.op
             if isinstance(op, ops.Call) and op.mark is None:
-                builder.replace(node.outputs, builder.inline(op.graph, builder.read(node.inputs)))
+                builder.substitute(node, op.graph)
             else:
                 builder.copy(node, None if op is node.op else op)
         return builder.finish_like(graph)

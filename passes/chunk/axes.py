@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from anfgrad.ir import ops
+from anfgrad.ir.axes import other_axes
 from anfgrad.ir.families import ELEMENTWISE, REDUCTIONS
 from anfgrad.ir.graph import Node
 from anfgrad.ir.types import is_array, is_distributed
@@ -58,10 +59,6 @@ _SHAPE_SETTINGS = {
 }
 
 
-def _others(rank: int, *excluded: Any) -> list[int]:
-    return [axis for axis in range(rank) if not any(axis in axes for axes in excluded)]
-
-
 def _elementwise(_: Params, out: Shape, *shapes: Shape) -> Iterator[Split]:
     for axis, n in enumerate(out):
         yield Split(tuple(axis if shape and shape[axis] == n else None for shape in shapes), axis)
@@ -98,7 +95,7 @@ def _squeeze(params: Params, out: Shape, x: Shape) -> Iterator[Split]:
 
 
 def _reduce(params: Params, out: Shape, x: Shape) -> Iterator[Split]:
-    return (Split((old,), new) for new, old in enumerate(_others(len(x), params["axes"])))
+    return (Split((old,), new) for new, old in enumerate(other_axes(len(x), params["axes"])))
 
 
 def _sum(params: Params, out: Shape, x: Shape) -> Iterator[Split]:
@@ -110,8 +107,8 @@ def _dot(params: Params, out: Shape, lhs: Shape, rhs: Shape) -> Iterator[Split]:
     contracted, batch = params["dimension_numbers"]
     kept = [
         *zip(*batch, strict=True),
-        *((axis, None) for axis in _others(len(lhs), contracted[0], batch[0])),
-        *((None, axis) for axis in _others(len(rhs), contracted[1], batch[1])),
+        *((axis, None) for axis in other_axes(len(lhs), contracted[0], batch[0])),
+        *((None, axis) for axis in other_axes(len(rhs), contracted[1], batch[1])),
     ]
     yield from (Split(pair, axis) for axis, pair in enumerate(kept))
     yield from (Split(pair, None) for pair in zip(*contracted, strict=True))
@@ -130,13 +127,13 @@ def _gather(params: Params, out: Shape, operand: Shape, indices: Shape) -> Itera
     paired = dict(
         zip(numbers.start_indices_batching_dims, numbers.operand_batching_dims, strict=True)
     )
-    for index_axis, axis in enumerate(_others(len(out), numbers.offset_dims)):
+    for index_axis, axis in enumerate(other_axes(len(out), numbers.offset_dims)):
         yield Split((paired.get(index_axis), index_axis), axis)
 
 
 def _scatter_add(params: Params, out: Shape, *shapes: Shape) -> Iterator[Split]:
     numbers = params["dimension_numbers"]
-    update_axes = _others(len(shapes[2]), numbers.update_window_dims)
+    update_axes = other_axes(len(shapes[2]), numbers.update_window_dims)
     for axis, index_axis in zip(
         numbers.operand_batching_dims, numbers.scatter_indices_batching_dims, strict=True
     ):

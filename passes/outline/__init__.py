@@ -23,9 +23,7 @@ def settle_custom_rules(graph: Graph) -> Graph:
         for node in graph.nodes:
             op = node.op
             if isinstance(op, ops.Custom):
-                builder.replace(
-                    node.outputs, builder.inline(rebuild(op.graph), builder.read(node.inputs))
-                )
+                builder.substitute(node, rebuild(op.graph))
             elif isinstance(op, ops.J):
                 builder.copy(node, identify_rules(op) if is_innermost_j(op) else None)
             else:
@@ -41,9 +39,7 @@ def outline(graph: Graph, costs: Costs) -> Graph:
         for node in graph.nodes:
             op = node.op
             if isinstance(op, ops.Call) and op.mark is None:
-                builder.replace(
-                    node.outputs, builder.inline(within(op.graph), builder.read(node.inputs))
-                )
+                builder.substitute(node, within(op.graph))
             elif isinstance(op, ops.Custom):
                 builder.copy(node)
             else:

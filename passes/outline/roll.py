@@ -9,7 +9,7 @@ from jax import lax
 
 from anfgrad.ir import ops
 from anfgrad.ir.builder import Builder
-from anfgrad.ir.graph import Atom, Const, Graph, Node, Var, types_of
+from anfgrad.ir.graph import Atom, Const, Graph, Node, Var, is_scalar, types_of
 from anfgrad.ir.importer import apply, trace
 from anfgrad.ir.types import interchangeable, is_array, is_distributed, stacked
 
@@ -61,9 +61,7 @@ def roll(builder: Builder, calls: Sequence[Node], read_later: Container[Atom]) -
 
 def _stack(builder: Builder, column: Sequence[Atom], call: Node) -> Atom:
     type = stacked(column[0].type, len(column))
-    scalars = [
-        atom.scalar for atom in column if isinstance(atom, Const) and atom.scalar is not None
-    ]
+    scalars = [atom.scalar for atom in column if is_scalar(atom)]
     if len(scalars) == len(column):
         return Const.of(np.array(scalars, type.dtype), type.update(weak_type=False))
     split = builder.producer.get(column[0])

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from anfgrad.ir import ops
 from anfgrad.ir.cost import matmul_flops, total_bytes
+from anfgrad.ir.families import is_barrier
 from anfgrad.ir.graph import Atom, Graph, Node
 from anfgrad.ir.types import is_array
 from anfgrad.passes.parallel.links import links, reshaped_groups
@@ -100,7 +101,7 @@ class Dimensions:
             self._join(*pair)
 
     def _visit(self, node: Node) -> None:
-        if isinstance(node.op, ops.Fence) or node.op.name == "optimization_barrier":
+        if is_barrier(node.op):
             for before, after in zip(node.inputs, node.outputs, strict=True):
                 self._tie(self.of(before), self.of(after))
         for index in range(len(node.op.graphs)):

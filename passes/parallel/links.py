@@ -4,9 +4,9 @@ A link only steers shardings. A missing or a loose one costs communication, neve
 """
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from anfgrad.ir import ops
+from anfgrad.ir.axes import other_axes
 from anfgrad.ir.graph import Node
 from anfgrad.ir.types import is_array
 from anfgrad.passes.chunk.axes import Params, Shape, Split, splits
@@ -67,13 +67,9 @@ def _output_features(params: Params, out: Shape, lhs: Shape, rhs: Shape) -> Iter
         yield Split((None, rhs_spec[0]), out_spec[1])
 
 
-def _windowed(operand: Shape, *dropped: Any) -> list[int]:
-    return [axis for axis in range(len(operand)) if not any(axis in axes for axes in dropped)]
-
-
 def _gathered_rows(params: Params, out: Shape, operand: Shape, _: Shape) -> Iterator[Split]:
     numbers = params["dimension_numbers"]
-    kept = _windowed(operand, numbers.collapsed_slice_dims, numbers.operand_batching_dims)
+    kept = other_axes(len(operand), numbers.collapsed_slice_dims, numbers.operand_batching_dims)
     for old, new in zip(kept, numbers.offset_dims, strict=True):
         if operand[old] == out[new]:
             yield Split((old, None), new)
@@ -81,11 +77,11 @@ def _gathered_rows(params: Params, out: Shape, operand: Shape, _: Shape) -> Iter
 
 def _scattered_rows(params: Params, out: Shape, *shapes: Shape) -> Iterator[Split]:
     numbers, updates = params["dimension_numbers"], shapes[2]
-    kept = _windowed(out, numbers.inserted_window_dims, numbers.operand_batching_dims)
+    kept = other_axes(len(out), numbers.inserted_window_dims, numbers.operand_batching_dims)
     for axis, window in zip(kept, numbers.update_window_dims, strict=True):
         if out[axis] == updates[window] and axis not in numbers.scatter_dims_to_operand_dims:
             yield Split((axis, None, window), axis)
-    for index_axis, axis in enumerate(_windowed(updates, numbers.update_window_dims)):
+    for index_axis, axis in enumerate(other_axes(len(updates), numbers.update_window_dims)):
         if index_axis not in numbers.scatter_indices_batching_dims:
             yield Split((None, index_axis, axis), None)
 

@@ -58,12 +58,8 @@ def deepen(graph: Graph, depth: Depth) -> Graph:
                 )
             elif isinstance(op, ops.Call) and not isinstance(op.mark, ops.Keep):
                 op = map_graphs(op, rebuild) or op
-            inputs = builder.read(node.inputs)
             if isinstance(op, ops.Scan) and depth.levels > 1 and op.length >= 4:
-                builder.replace(
-                    node.outputs,
-                    builder.inline(_split(op, node, depth.levels), inputs, node.source),
-                )
+                builder.substitute(node, _split(op, node, depth.levels), node.source)
             else:
                 builder.copy(node, op)
         return builder.finish_like(graph)

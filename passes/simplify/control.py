@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from anfgrad.ir import ops
 from anfgrad.ir.builder import Builder
-from anfgrad.ir.graph import START, Atom, Const, Node
+from anfgrad.ir.graph import START, Atom, Node, is_scalar
 from anfgrad.ir.types import TOKEN
 from anfgrad.passes.simplify.table import producer, rewrites
 
@@ -18,7 +18,7 @@ def inline_plain_call(builder: Builder, node: Node) -> Sequence[Atom] | None:
 @rewrites(ops.Cond)
 def fold_constant_branch(builder: Builder, node: Node) -> Sequence[Atom] | None:
     index, *operands = node.inputs
-    if not isinstance(index, Const) or index.scalar is None:
+    if not is_scalar(index):
         return None
     return builder.inline(node.op.graphs[int(index.scalar)], operands)
 

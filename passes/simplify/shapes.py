@@ -5,6 +5,7 @@ import operator
 import jax.numpy as jnp
 from jax import lax
 
+from anfgrad.ir.axes import other_axes
 from anfgrad.ir.builder import Builder
 from anfgrad.ir.graph import Atom, Node
 from anfgrad.ir.importer import apply
@@ -113,7 +114,7 @@ def merge_reductions(builder: Builder, node: Node, x: Atom) -> Atom | None:
     if jnp.issubdtype(x.type.dtype, jnp.floating) and x.type.dtype.itemsize < 4:
         return None
     first = setting(inner, "axes")
-    left = [axis for axis in range(inner.inputs[0].type.ndim) if axis not in first]
+    left = other_axes(inner.inputs[0].type.ndim, first)
     axes = tuple(sorted([*first, *(left[axis] for axis in setting(node, "axes"))]))
     return apply(builder, _REDUCE[node.op.name], inner.inputs, node.source, axes)
 

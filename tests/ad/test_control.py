@@ -157,6 +157,45 @@ def test_finished_lane_leaks_no_nan():
     assert_allclose(of_step, -2.25)
 
 
+def spend(w, y, left):
+    """Once `left` is used up, one more trip would take the root of zero, or of less."""
+    while left > 0:
+        y = y + 0.1 * jnp.tanh(w @ jnp.sqrt(left * (1 + y * y)))
+        left = left - jnp.minimum(left, 1 + y[0] ** 2)
+    return y.sum()
+
+
+def spend_with_lax(w, y, end):
+    def trip(carry):
+        i, y = carry
+        return i + 1, y + 0.1 * jnp.tanh(w @ jnp.sqrt((end - i) * (1 + y * y)))
+
+    return lax.while_loop(lambda carry: carry[0] < end, trip, (0, y))[1].sum()
+
+
+@pytest.mark.parametrize(
+    ("solve", "limits"), [(spend, [0.5, 4.0, 0.0, -1.0]), (spend_with_lax, [1.0, 4.0, 2.0, 3.0])]
+)
+def test_finished_lane_leaks_no_nan_through_a_shared_matrix(solve, limits):
+    w, rows, limits = map(jnp.asarray, (W, ROWS, limits))
+    together = lambda w, rows: jax.vmap(solve, (None, 0, 0))(w, rows, limits).sum()
+    apart = lambda w, rows: sum(solve(w, *lane) for lane in zip(rows, limits))
+    curvature = lambda grad, f: grad(lambda w: (grad(f)(w, rows) ** 2).sum())(w)
+    with jax.disable_jit():
+        expected = *jax.grad(apart, (0, 1))(w, rows), curvature(jax.grad, apart)
+    found = ag.compile(lambda: (*ag.grad(together, (0, 1))(w, rows), curvature(ag.grad, together)))
+    for ours, theirs in zip(found(), expected, strict=True):
+        assert np.isfinite(theirs).all()
+        assert_allclose(ours, theirs, rtol=1e-3, atol=1e-5)
+
+
+def test_lanes_carry_nothing_more_where_no_gradient_is_taken():
+    step = ag.compile(jax.vmap(spend_with_lax, (None, 0, 0)))
+    graph = step.explain(W, ROWS, jnp.arange(4)).stages[-1].graph
+    (loop,) = (node for node in graph.nodes if node.op.name == "While")
+    assert len(loop.outputs) == 3  # The lanes' flags, `i` and `y`.
+
+
 def test_while_with_keys_an_inactive_carry_and_a_test_on_the_argument():
     def noisy(x, loop):
         def step(carry):

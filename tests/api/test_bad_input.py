@@ -149,3 +149,10 @@ def test_result_that_hides_arrays_in_a_plain_object():
     for transformed in (ag.compile(f), ag.grad(f, has_aux=True)):
         with pytest.raises(ag.CompileError, match="SimpleNamespace that holds traced values"):
             transformed(1.0)
+
+
+@pytest.mark.parametrize("use", [lambda x: float(x), lambda x: np.asarray(x), lambda x: x[3]])
+def test_jax_s_own_error_is_headed_by_the_user_s_line(use):
+    where = f"{__file__}:{use.__code__.co_firstlineno}: "
+    with pytest.raises((TypeError, IndexError), match=f"^{re.escape(where)}"):
+        ag.compile(use)(1.0)

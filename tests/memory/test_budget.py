@@ -12,7 +12,7 @@ from jax import lax
 
 import anfgrad as ag
 from anfgrad import driver
-from anfgrad.backend_xla.cpu.heap import launches_to_trim_before
+from anfgrad.backend_xla.cpu import heap
 from anfgrad.budget import read_budget
 from tests.memory.support import assert_fits, layer, layers, rows, stack
 from tests.sharing.support import cheap_launches, launches
@@ -112,5 +112,15 @@ def test_with_no_budget_a_step_is_planned_to_fit_the_device(caplog):
 
 def test_heap_is_trimmed_only_where_idle_memory_would_break_the_budget():
     peaks, entering = (np.array(x) * 2**20 for x in ([30, 60, 58, 50, 20], [0, 25, 57, 15, 10]))
-    assert launches_to_trim_before(peaks, entering, 62 * 2**20) == {3}
-    assert launches_to_trim_before(peaks, entering, 100 * 2**20) == set()
+    assert heap.launches_to_trim_before(peaks, entering, 62 * 2**20) == {3}
+    assert heap.launches_to_trim_before(peaks, entering, 100 * 2**20) == set()
+
+
+@pytest.mark.parametrize(("budget", "trims"), [("min", True), (None, False)])
+def test_only_a_budgeted_step_trims_the_heap(monkeypatch, budget, trims):
+    calls = []
+    monkeypatch.setattr(heap, "_SLACK_BYTES", 0)
+    monkeypatch.setattr(heap, "trim", lambda: calls.append(1))
+    with cheap_launches():
+        ag.compile(ag.grad(stack), memory_budget=budget)(layers(8), rows())
+    assert bool(calls) == trims

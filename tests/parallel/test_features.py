@@ -189,6 +189,12 @@ def test_unknown_strategy_or_axis_is_refused(strategy, message):
         ag.Parallel(mesh_of(2, 2), strategy, batch_argnums=0)
 
 
+@pytest.mark.parametrize("option", ["in_shardings", "out_shardings"])
+def test_a_sharding_over_an_unknown_axis_is_refused(option):
+    with pytest.raises(ag.CompileError, match="test_features.py:.*no axis 'z'.*Its axes are 'a'"):
+        spread(lambda x: 2 * x, "data", 0, **{option: P(None, ("a", "z"))})(X)
+
+
 @pytest.mark.parametrize(
     "option", [{"batch_argnums": None}, {"batch_argnums": "x"}, {"batch_axis": (0, 1)}]
 )

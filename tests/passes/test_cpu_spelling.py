@@ -69,3 +69,13 @@ def test_a_convolution_in_a_loop_gets_its_features_last():
     (convolution,) = nodes_after(fn, args, "conv_general_dilated")
     assert convolution.op.params["dimension_numbers"].lhs_spec == (0, 2, 1)
     check_value_and_gradients(fn, *args)
+
+
+def test_the_peak_counts_a_convolution_s_padded_copy():
+    fn = lambda x, w: lax.conv_general_dilated(
+        x, w, (1, 1), "SAME", None, None, ("NHWC", "HWIO", "NHWC")
+    )
+    x, w = (random_array(*shape, dtype=np.float32) for shape in [(8, 16, 16, 4), (3, 3, 4, 4)])
+    analysis = jax.jit(fn).lower(x, w).compile().memory_analysis()
+    in_and_out = analysis.argument_size_in_bytes + analysis.output_size_in_bytes
+    assert ag.compile(fn).explain(x, w).peak_bytes >= in_and_out + x.nbytes

@@ -138,6 +138,16 @@ def test_unrolled_time_steps_are_rolled_into_a_loop():
     assert written(final_graph(step.explain(*args)))["dot_general"] <= 16
 
 
+@pytest.mark.parametrize(("trips", "loops"), [(16, 0), (64, 1)])
+def test_only_a_long_run_of_small_steps_is_rolled(trips, loops):
+    def decay(x):
+        for _ in range(trips):
+            x = jnp.tanh(0.9 * x + 0.1)
+        return x
+
+    assert written(final_graph(ag.compile(decay).explain(X)))["Scan"] == loops
+
+
 def test_calls_of_a_cell_that_differ_in_anything_get_their_own_results():
     settings = [(1.0, jnp.sin, 1), (2.0, jnp.sin, 1), (2.0, jnp.cos, 1), (2.0, jnp.cos, 3)]
     settings += [(np.arange(8.0), jnp.cos, 3), (-np.arange(8.0), jnp.cos, 3)]

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import lax
 from jax.experimental import io_callback
@@ -132,3 +133,9 @@ def test_print_shows_parameters_trees_and_constants_on_each_call(capsys):
         "3|[array(6, dtype=int32), 'x']",
         "3",
     ]
+
+
+def test_a_printed_dict_keeps_its_order(capsys):
+    ag.compile(lambda x: print({"loss": x, "by": {"z": 1, "a": [2 * x]}}))(1.0)
+    x = np.asarray(1.0, np.float32)
+    assert printed(capsys) == [str({"loss": x, "by": {"z": 1, "a": [np.asarray(2 * x)]}})]

@@ -15,7 +15,8 @@ from jax.interpreters.ad import zeros_like_aval
 
 from anfgrad.tracer.control_flow import aliases, stand_ins
 from anfgrad.tracer.control_flow.libraries import library_of
-from anfgrad.tracer.control_flow.stand_ins import PYTHON_NUMBERS, Tracer
+from anfgrad.tracer.control_flow.stand_ins import Tracer
+from anfgrad.tracer.leaves import NUMBERS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -127,7 +128,7 @@ def _open(value: Any) -> Tree | None:
 def _is_array(value: Any) -> bool:
     if isinstance(value, np.ndarray | np.generic):
         return value.dtype == bool or jnp.issubdtype(value.dtype, jnp.number)
-    return type(value) in PYTHON_NUMBERS or isinstance(value, Tracer | jax.Array)
+    return type(value) in NUMBERS or isinstance(value, Tracer | jax.Array)
 
 
 def _expanded(form: Form) -> Form:
@@ -193,7 +194,7 @@ def _as_maybe(form: Form) -> MaybeBound:
 def equal(a: Any, b: Any) -> bool:
     if a is b:
         return True
-    plain = type(a) is type(b) and type(a) in (*PYTHON_NUMBERS, str, bytes, range)
+    plain = type(a) is type(b) and type(a) in (*NUMBERS, str, bytes, range)
     return plain and repr(a) == repr(b)  # == takes -0.0 for 0.0.
 
 

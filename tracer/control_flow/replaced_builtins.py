@@ -15,7 +15,8 @@ from anfgrad.tracer.control_flow.conditions import python_bool, truth
 from anfgrad.tracer.control_flow.libraries import users_line
 from anfgrad.tracer.control_flow.loops import any_range
 from anfgrad.tracer.control_flow.session import Site, under_traced_condition
-from anfgrad.tracer.control_flow.stand_ins import PYTHON_NUMBERS, Tracer
+from anfgrad.tracer.control_flow.stand_ins import Tracer
+from anfgrad.tracer.leaves import NUMBERS
 
 
 def _print(*values: Any, **options: Any) -> None:
@@ -43,7 +44,7 @@ def _extreme(builtin: Callable, beats: Callable, *values: Any, **options: Any) -
 def _isinstance(value: Any, kinds: Any) -> bool:
     answer = isinstance(value, kinds)
     if isinstance(value, Tracer):
-        origins = stand_ins.origins_of(value).intersection(PYTHON_NUMBERS)
+        origins = stand_ins.origins_of(value).intersection(NUMBERS)
         if any(issubclass(origin, kinds) != answer for origin in origins):
             raise stand_ins.became_traced("isinstance()", "Test it before the traced condition.")
     return answer

@@ -29,7 +29,14 @@ from anfgrad.tracer.control_flow.session import (
     under_traced_condition,
 )
 from anfgrad.tracer.control_flow.stand_ins import Tracer, like_operands, number
-from anfgrad.tracer.reads import imported, may_rebind, outer, watching, with_attribute, with_item
+from anfgrad.tracer.read_hooks import (
+    imported,
+    may_rebind,
+    outer,
+    watching,
+    with_attribute,
+    with_item,
+)
 
 __all__ = [
     "endless_loop",

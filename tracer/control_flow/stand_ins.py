@@ -13,9 +13,9 @@ import numpy as np
 from anfgrad.ir.errors import CompileError
 from anfgrad.tracer.control_flow.libraries import users_line
 from anfgrad.tracer.control_flow.session import active, refusal
+from anfgrad.tracer.leaves import NUMBERS
 
 Tracer = jax.core.Tracer
-PYTHON_NUMBERS = (bool, int, float, complex)
 
 _origins: dict[int, frozenset[type]] = {}
 
@@ -37,14 +37,14 @@ def origins_of(value: object) -> frozenset[type]:
     """The types, other than JAX's arrays, that the value has on some path."""
     if isinstance(value, Tracer):
         return _origins.get(id(value), frozenset())
-    return frozenset([type(value)] if isinstance(value, (*PYTHON_NUMBERS, np.ndarray)) else [])
+    return frozenset([type(value)] if isinstance(value, (*NUMBERS, np.ndarray)) else [])
 
 
 def is_python_number(value: object) -> bool:
     """Whether this tracer stands for a Python number, or may have been computed from one."""
     if not isinstance(value, Tracer):
         return False
-    if not origins_of(value).isdisjoint(PYTHON_NUMBERS):
+    if not origins_of(value).isdisjoint(NUMBERS):
         return True
     aval = jax.typeof(value)
     return bool(active.session and active.session.has_staged and aval.weak_type and not aval.shape)
@@ -53,7 +53,7 @@ def is_python_number(value: object) -> bool:
 def like_operands(result: Any, *operands: Any) -> Any:
     """The result of a comparison, or of & | ^, which between Python's values is Python's bool."""
     if isinstance(result, Tracer) and result.dtype == bool and not is_chosen(result):
-        pythons = (type(side) in PYTHON_NUMBERS or is_python_number(side) for side in operands)
+        pythons = (type(side) in NUMBERS or is_python_number(side) for side in operands)
         return mark(result, frozenset([bool])) if all(pythons) else result
     return result
 

@@ -83,8 +83,9 @@ def compile_on_mesh(
     asked = {x: read_spec(s.spec, len(x.type.shape)) for x, s in given if s is not None}
     batch_axes: dict[Atom, int] = {params[i]: axis for i, (axis, _) in batch.items()}
     lengths = {name: params[i].type.shape[axis] for i, (axis, name) in batch.items()}
+    bucket_bytes = machine.bucket_bytes if parallel.bucket_bytes is None else parallel.bucket_bytes
     layouts = [
-        choose_layout(dimensions, strategy, batch_axes, asked, parallel.bucket_bytes)
+        choose_layout(dimensions, strategy, batch_axes, asked, bucket_bytes)
         for strategy in _that_divide(parallel.candidates(), lengths)
     ]
 

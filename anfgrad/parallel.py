@@ -21,6 +21,7 @@ class Parallel:
         batch_argnums: The arguments that hold the batch.
         batch_axis: The axis of their arrays that runs over examples.
         bucket_bytes: Gradients are summed across devices in messages of about this size.
+            None leaves it to the kind of device.
     """
 
     def __init__(
@@ -30,14 +31,15 @@ class Parallel:
         *,
         batch_argnums: int | Iterable[int],
         batch_axis: int = 0,
-        bucket_bytes: float = 25 * 2**20,
+        bucket_bytes: float | None = None,
     ) -> None:
         if not isinstance(mesh, Mesh) or mesh.empty:
             refuse(
                 f"`mesh` is {mesh!r}, and not a mesh of devices.",
                 'Make one, as in jax.make_mesh((jax.device_count(),), ("devices",)).',
             )
-        if not isinstance(bucket_bytes, int | float) or not bucket_bytes >= 0:
+        is_amount = isinstance(bucket_bytes, int | float) and bucket_bytes >= 0
+        if not (is_amount or bucket_bytes is None):
             refuse(f"`bucket_bytes` is {bucket_bytes!r}.", "Give a number of bytes.")
         if not isinstance(batch_axis, int):
             refuse(f"`batch_axis` is {batch_axis!r}.", "Give one axis, for all of the batch.")

@@ -14,7 +14,16 @@ from anfgrad.ir.graph import Graph
 
 # Only the ratios matter. The CPU's were fitted to the benchmarks; the others follow data sheets.
 _MACHINES = {
-    "cpu": Machine("cpu", 1e11, 2e10, 1.5e10, keep_price=4e-10, dispatch=6e-5, chunk_bytes=2**24),
+    "cpu": Machine(
+        "cpu",
+        1e11,
+        2e10,
+        1.5e10,
+        keep_price=4e-10,
+        dispatch=6e-5,
+        bucket_bytes=2**22,
+        chunk_bytes=2**24,
+    ),
     "gpu": Machine("gpu", 3e14, 2e13, 2e12, keep_price=1e-12, dispatch=2e-4, link_rate=2e11),
     "tpu": Machine("tpu", 2e14, 5e12, 1e12, keep_price=2e-12, dispatch=2e-4, link_rate=1e11),
 }

@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -24,6 +23,8 @@ MEGATRON = {
     **dict.fromkeys([("qkv", "w"), ("up", "w")], P(None, "d")),
     **dict.fromkeys([("qkv", "b"), ("up", "b"), ("out", "w"), ("down", "w")], P("d")),
 }
+# It has 7 billion parameters.
+LARGE_GPT = partial(workloads.gpt, layers=34, width=4096, heads=32, length=2048, vocab=32768)
 
 
 def by_hand(workload: workloads.Workload, mesh: Mesh, strategy: str) -> tuple[Any, Any]:
@@ -67,23 +68,8 @@ def compare(workload: workloads.Workload, mesh: Mesh, strategy: str, rounds: int
     }
 
 
-def large_gpt(layers: int = 34) -> workloads.Workload:
-    """Shapes alone. With 34 layers it has 7 billion parameters."""
-    losses = []
-
-    def build() -> tuple[Any, Any]:
-        made = workloads.gpt(
-            layers, 4096, 32, 2048, 8, 32768, normal=lambda *shape, **_: jnp.zeros(shape)
-        )
-        losses.append(made.loss)
-        return made.params, made.batch
-
-    params, batch = jax.eval_shape(build)
-    return workloads.Workload(losses[0], params, batch)
-
-
 def plan_large(mesh: Mesh) -> Row:
-    loss, params, batch = large_gpt()
+    loss, params, batch = workloads.shapes_of(LARGE_GPT)
     step = ag.compile(
         train_step(loss, ag.value_and_grad),
         parallel=ag.Parallel(mesh, batch_argnums=2),

@@ -4,6 +4,7 @@ python examples/demo.py [--text FILE] [--memory-budget 48MiB]
 """
 
 import re
+import sys
 
 import jax
 import numpy as np
@@ -58,4 +59,5 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
+    sys.stdout.reconfigure(errors="replace")  # Not every terminal can show what the model writes.
     main()

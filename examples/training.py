@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+import unicodedata
 from collections.abc import Callable
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -58,7 +59,8 @@ def read_text(file: Path | None) -> str:
         sys.exit(f"{file} is not UTF-8 text (see byte {error.start}). Save it as UTF-8.")
     if not text.strip():
         sys.exit(f"{file} is empty: there is no text to train on.")
-    return text
+    # macOS may store an accent apart from its letter, where tokenizers know the joined form.
+    return unicodedata.normalize("NFC", text).rstrip() + "\n"
 
 
 class Corpus:

@@ -30,6 +30,7 @@ class Machine:
     keep_price: float  # The seconds that it costs to keep one byte for the backward pass.
     dispatch: float  # The seconds that it costs to launch one executable.
     link_rate: float = 1e10  # Bytes a second between devices.
+    bucket_bytes: float = 25 * 2**20  # Of a message that sums gradients across devices.
     chunk_bytes: float = math.inf  # Larger values are faster in slices, whatever the budget.
     # On a mesh, the lengths of the axes that are split over devices, which no loop should slice.
     sharded_lengths: frozenset[int] = frozenset()

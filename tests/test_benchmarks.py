@@ -117,10 +117,11 @@ def test_sink_trains_like_the_handwritten_scan(run):
     assert_same_training(run(sink, "--steps 4 --rounds 1")["mlp"])
 
 
-def test_depth_reports_the_compiler_s_stages(run):
-    (row,) = run(depth, "--layers 1")["gpt_deep"]
-    assert row["layers"] == 1 and row["executables"] >= 1
-    assert min(row["XLA s"], row["tracing s"], row["passes s"]) > 0
+def test_depth_multiplies_the_graph_and_reports_the_compiler_s_stages(run):
+    results = run(depth, f"lstm --times 3 {SMALL_LSTM_OPTIONS}")
+    shallow, _, deep = results["lstm"]
+    assert 3 * shallow["nodes"] <= deep["nodes"] < 4 * shallow["nodes"]
+    assert min(deep["XLA s"], deep["tracing s"], deep["passes s"]) > 0
 
 
 def test_passes_builds_graphs_of_the_size_asked_for(run):

@@ -96,7 +96,7 @@ def test_demo_trains_within_its_default_budget(capsys, monkeypatch, optimised_ma
         (None, "No such file"),
         (b"", "is empty"),
         (b"\xef\xbb\xbf \r\n", "is empty"),
-        (b"Too little.", "too short: it has 11 tokens, and it takes 130"),
+        (b"Too little.", "too short: it has 12 tokens, and it takes 130"),
         ("Saved as Unicode. ".encode("utf-16") * 20, "not UTF-8"),
     ],
     ids=["missing", "empty", "blank", "short", "utf-16"],
@@ -108,9 +108,12 @@ def test_unusable_text_is_refused_by_its_cause(tmp_path, content, cause):
     assert cause in refusal(demo.main, "--text", file)
 
 
-def test_text_saved_on_windows_reads_clean(tmp_path):
+@pytest.mark.parametrize(
+    "saved", ["\ufeffcaf\xe9\r\nau lait\r\n", "cafe\u0301\nau lait", "caf\xe9\rau lait\n \n\n"]
+)
+def test_text_reads_the_same_however_it_was_saved(tmp_path, saved):
     file = tmp_path / "notes.txt"
-    file.write_bytes("caf\xe9\r\nau lait\r\n".encode("utf-8-sig"))
+    file.write_bytes(saved.encode())
     assert training.read_text(file) == "caf\xe9\nau lait\n"
 
 

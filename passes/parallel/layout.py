@@ -159,15 +159,15 @@ def choose_layout(
             if length and length % strategy.count((*spec[axis], *sharded)) == 0
         ]
         if fitting:
-            # The axes that a loop steps along, as over stacked layers, come last.
-            parts = strategy.count(sharded)
+            # An early axis is gathered and scattered with no transpose. But one that a loop steps
+            # along, or that is much shorter than the rest, may run over stacked layers.
+            parts, longest = strategy.count(sharded), max(atom.type.shape)
             axis = min(
                 fitting,
                 key=lambda i: (
                     not dimensions.divides(axes[i], parts),
                     len(spec[i]),
-                    -atom.type.shape[i],
-                    axes[i],
+                    4 * atom.type.shape[i] < longest,
                 ),
             )
             spec[axis] += sharded

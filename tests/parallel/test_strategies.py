@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 import anfgrad as ag
 from benchmarks import workloads
-from benchmarks.parallel import large_gpt
+from benchmarks.parallel import LARGE_GPT
 from tests.api.support import xla_compilations
 from tests.parallel.support import (
     OPTIMIZER,
@@ -169,9 +169,19 @@ def test_buckets_follow_the_backward_pass_and_start_before_it_ends():
 
 
 def test_model_larger_than_a_device_is_planned_from_shapes():
-    loss, params, batch = large_gpt(layers=1)
+    loss, params, batch = workloads.shapes_of(functools.partial(LARGE_GPT, layers=1))
     adam = optax.adam(1e-3)
     step = on_mesh(loss, mesh_of(8), "auto", adam, memory_budget="4 GB", donate_argnums=(0, 1))
     report = step.explain(params, jax.eval_shape(adam.init, params), batch)
     assert report.peak_bytes <= 4e9
     assert not report.in_shardings[0]["tokens"].is_fully_replicated
+
+
+def test_fsdp_splits_the_first_long_axis_and_a_cpu_takes_small_buckets():
+    shapes = [(512, 1024), (1024, 512), (4, 512, 512)]
+    params = [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes]
+    loss = lambda w, x: jnp.tanh(jnp.tanh(x @ w[0]) @ w[1] @ w[2][0] @ w[2][3]).sum()
+    step = ag.compile(ag.grad(loss), parallel=ag.Parallel(mesh_of(4), "fsdp", batch_argnums=1))
+    report = step.explain(params, jax.ShapeDtypeStruct((8, 512), np.float32))
+    assert [s.spec for s in report.in_shardings[0]] == [P("a"), P("a"), P(None, "a")]
+    assert len(report.distribution.buckets) > 1 and max(report.distribution.buckets) <= 2**22

@@ -24,6 +24,7 @@ from anfgrad.ir.carrier import with_tokens, without_tokens
 from anfgrad.ir.evaluator import Stager, zeros
 from anfgrad.ir.graph import Graph, Node, selected, types_of
 from anfgrad.ir.importer import trace
+from anfgrad.ir.lanes import for_backward_pass
 from anfgrad.ir.types import TOKEN, nbytes
 
 if TYPE_CHECKING:
@@ -50,7 +51,7 @@ def checkpoints_within(op: ops.While, limit: float) -> int:
 
 
 def while_k(d: Differentiator, node: Node, op: ops.While, active: Flags, seeds: Flows) -> KGraph:
-    body = silenced(op.body)
+    body = for_backward_pass(silenced(op.body))
     joint = body_joint(d, op, body, active, seeds, ops.Cell())
     flows = (*joint.reached[: op.consts], *joint.seeds)
     reached = unmasked(flow and is_active for flow, is_active in zip(flows, active, strict=True))

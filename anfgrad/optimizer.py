@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from anfgrad.ir.errors import CompileError, refuse
 from anfgrad.ir.source import here
@@ -75,4 +76,11 @@ def _values(parameters: Any) -> Any:
 
 def _store(parameter: Parameter, value: Any) -> None:
     """Optax's state may come back wider than it began, as when float32 meets bfloat16."""
-    parameter.assign(jax.numpy.asarray(value, parameter.dtype))
+    value = jnp.asarray(value)
+    for kind in (jnp.inexact, jnp.complexfloating):
+        if jnp.issubdtype(value.dtype, kind) and not jnp.issubdtype(parameter.dtype, kind):
+            refuse(
+                f"the transform gives {value.dtype} for {parameter!r}, which cannot hold it.",
+                "Start that state with its final dtype in the transform's `init`, as in 0.0.",
+            )
+    parameter.assign(jnp.asarray(value, parameter.dtype))

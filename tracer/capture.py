@@ -57,12 +57,21 @@ def capture(
     try:
         return Capture(trace(flat, [*types, TOKEN], name, within_limits=True), templates[0])
     except RecursionError as error:
-        lines = _users_lines(error)
         cause = "calls nest here beyond Python's recursion limit."
-        raise CompileError(cause, FOR_NESTING, lines[-1] if lines else here()) from None
+        raise CompileError(cause, FOR_NESTING, _last_users_line(error)) from None
     except (TypeError, ValueError, IndexError, jax.errors.UnexpectedTracerError) as error:
         _add_users_line(error)
         raise
+    except Exception as error:
+        # JAX gives these no class of their own.
+        if not ("IO effect" in str(error) and "vmap" in str(error)):
+            raise
+        raise CompileError(
+            "a Parameter is written, or an io_callback runs, in a branch or a loop whose condition "
+            "differs between the elements of a jax.vmap.",
+            "Return the value from the mapped function, and write it outside.",
+            _last_users_line(error),
+        ) from error
 
 
 def _refuse_hidden_tracers(static_results: Sequence[Any], name: str) -> None:
@@ -78,6 +87,10 @@ def _refuse_hidden_tracers(static_results: Sequence[Any], name: str) -> None:
 def _users_lines(error: Exception) -> list[str]:
     frames = [(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__)]
     return [f"{path}:{line}" for path, line in frames if is_users_file(path)]
+
+
+def _last_users_line(error: Exception) -> str | None:
+    return [here(), *_users_lines(error)][-1]
 
 
 def _add_users_line(error: Exception) -> None:

@@ -1,6 +1,7 @@
 """Printing of run-time values."""
 
 import builtins
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -10,48 +11,47 @@ from anfgrad.ir import ops
 from anfgrad.ir.carrier import carry
 from anfgrad.ir.types import TOKEN
 from anfgrad.tracer.context import is_tracing
+from anfgrad.tracer.control_flow.session import on_this_path
 from anfgrad.tracer.parameter import Parameter
 
 
 def print(*values: Any, **options: Any) -> None:
     """The builtin `print`, of run-time values: once for each execution, in program order."""
-    leaves, structure = jax.tree.flatten(_in_order(values))
+    leaves, build = _flatten(values)
     leaves = [leaf.value if isinstance(leaf, Parameter) else leaf for leaf in leaves]
     is_traced = [isinstance(leaf, jax.core.Tracer) for leaf in leaves]
     known = [None if traced else leaf for leaf, traced in zip(leaves, is_traced, strict=True)]
 
-    def write(*arrays: Any) -> None:
+    def write(is_taken: Any, *arrays: Any) -> None:
+        if not is_taken:  # Under `vmap`, every lane runs every branch.
+            return
         rest = iter(arrays)
         shown = [next(rest) if traced else x for x, traced in zip(known, is_traced, strict=True)]
-        builtins.print(*jax.tree.unflatten(structure, map(_on_host, shown)), **options)
+        builtins.print(*build(map(_on_host, shown)), **options)
 
     if is_tracing():
         traced = [leaf for leaf in leaves if isinstance(leaf, jax.core.Tracer)]
-        carry(ops.Print(write), [*traced, None], [TOKEN])
+        carry(ops.Print(write), [on_this_path()(np.True_), *traced, None], [TOKEN])
     else:
         jax.effects_barrier()
-        write()
+        write(True)
 
 
-@jax.tree_util.register_pytree_node_class
-class _Ordered:
-    """A dict that comes back from flattening in its own order, where JAX would sort it."""
-
-    def __init__(self, items: dict[Any, Any]) -> None:
-        self.items = items
-
-    def tree_flatten(self) -> tuple[Any, Any]:
-        return _in_order(list(self.items.values())), tuple(self.items)
-
-    @classmethod
-    def tree_unflatten(cls, keys: Any, values: Any) -> dict[Any, Any]:
-        return dict(zip(keys, values, strict=True))
+def _flatten(tree: Any) -> tuple[list[Any], Callable[[Iterator[Any]], Any]]:
+    """The leaves, and what builds the tree from others. Dicts keep their order, unlike JAX's."""
+    parts, structure = jax.tree.flatten(tree, is_leaf=lambda x: type(x) is dict)
+    leaves: list[Any] = []
+    builders: list[Callable[[Iterator[Any]], Any]] = []
+    for part in parts:
+        inner, build = _flatten_dict(part) if type(part) is dict else ([part], next)
+        leaves += inner
+        builders.append(build)
+    return leaves, lambda rest: jax.tree.unflatten(structure, [build(rest) for build in builders])
 
 
-def _in_order(tree: Any) -> Any:
-    return jax.tree.map(
-        lambda x: _Ordered(x) if type(x) is dict else x, tree, is_leaf=lambda x: type(x) is dict
-    )
+def _flatten_dict(items: dict[Any, Any]) -> tuple[list[Any], Callable[[Iterator[Any]], Any]]:
+    keys, (leaves, build) = list(items), _flatten(list(items.values()))
+    return leaves, lambda rest: dict(zip(keys, build(rest), strict=True))
 
 
 def _on_host(value: Any) -> Any:

@@ -189,6 +189,32 @@ def test_finished_lane_leaks_no_nan_through_a_shared_matrix(solve, limits):
         assert_allclose(ours, theirs, rtol=1e-3, atol=1e-5)
 
 
+def test_a_lane_s_clock_stays_out_of_the_derivative():
+    def grow(w, trips):
+        trip = lambda c: (jnp.nextafter(c[0] + 1, 9), c[1] * w * jnp.sqrt(c[0]) + w)
+        return lax.while_loop(lambda c: c[0] < trips, trip, (0.0, 1.0))[1]
+
+    total = lambda w: jax.vmap(grow, (None, 0))(w, jnp.array([2, 3])).sum()
+    expected = jax.jacfwd(total)(0.5)
+    assert_allclose([jax.jacfwd(ag.compile(total))(0.5), ag.grad(total)(0.5)], expected, rtol=1e-5)
+
+
+def test_a_lane_with_no_trip_borrows_no_carry_that_its_own_constants_refuse():
+    def climb(w, y, floor, trips):
+        return lax.fori_loop(0, trips, lambda _, y: y + 0.1 * w @ jnp.log(y - floor), y).sum()
+
+    ys, floors = jnp.array([[1.0] * 3, [9.0] * 3]), jnp.array([0.0, 8.0])
+    total = lambda w: jax.vmap(climb, (None, 0, 0, 0))(w, ys, floors, jnp.array([2, 0])).sum()
+    assert_allclose(ag.grad(total)(W), jax.grad(climb)(W, ys[0], 0.0, 2), rtol=1e-4, atol=1e-6)
+
+
+def test_lanes_may_be_split_over_an_explicit_axis():
+    with jax.set_mesh(jax.make_mesh((2,), ("d",))):
+        x = jax.device_put(np.array([3.0, 20.0], np.float32), jax.P("d"))
+        halve = lambda x: lax.while_loop(lambda y: y > 1, lambda y: y / 2, x)
+        assert np.asarray(ag.compile(jax.vmap(halve))(x)).tolist() == [0.75, 0.625]
+
+
 def test_lanes_carry_nothing_more_where_no_gradient_is_taken():
     step = ag.compile(jax.vmap(spend_with_lax, (None, 0, 0)))
     graph = step.explain(W, ROWS, jnp.arange(4)).stages[-1].graph

@@ -139,3 +139,31 @@ def test_a_printed_dict_keeps_its_order(capsys):
     ag.compile(lambda x: print({"loss": x, "by": {"z": 1, "a": [2 * x]}}))(1.0)
     x = np.asarray(1.0, np.float32)
     assert printed(capsys) == [str({"loss": x, "by": {"z": 1, "a": [np.asarray(2 * x)]}})]
+
+
+def test_under_vmap_only_the_elements_that_take_a_path_print(capsys):
+    def report(x, trips):
+        if x > 0:
+            print("positive", x)
+        for i in range(trips):
+            ag.print("trip", i)
+        return x
+
+    ag.compile(jax.vmap(report))(jnp.array([-1.0, 2.0]), jnp.array([0, 2]))
+    assert printed(capsys) == ["positive 2.0", "trip 0", "trip 1"]
+
+
+@pytest.mark.parametrize("in_a_loop", [False, True])
+def test_a_write_under_a_condition_that_vmap_batches_is_refused(in_a_loop):
+    count = ag.Parameter(0)
+
+    def tally(n):
+        if in_a_loop:
+            for _ in range(n):
+                count.assign_add(1)
+        elif n > 0:
+            count.assign_add(1)
+
+    with pytest.raises(ag.CompileError, match=r"test_effects.py:\d+: a Parameter is written"):
+        ag.compile(lambda ns: jax.vmap(tally)(ns))(jnp.arange(3))
+    assert count.value == 0

@@ -82,3 +82,10 @@ def test_rebinding_an_optimizers_transform_or_a_streams_state_is_seen():
     rng.state = ag.Rng(0).state
     assert step() == first
     assert w.value == -0.25
+
+
+def test_state_that_starts_as_an_int_is_not_truncated():
+    transform = optax.GradientTransformation(lambda _: 0, lambda g, s, _: (-g * s, s + 0.5))
+    optimizer = ag.Optimizer(transform, ag.Parameter(0.0))
+    with pytest.raises(ag.CompileError, match="gives float32 for Parameter.i32.*final dtype"):
+        ag.compile(optimizer.update)(1.0)

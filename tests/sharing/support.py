@@ -62,12 +62,3 @@ def executed(graph):
 def written(graph):
     """How many times each operation is spelled out, where a shared graph counts once."""
     return Counter(node.op.name for inner in graph.walk() for node in inner.nodes)
-
-
-def compiled_nodes(report):
-    """How much code XLA is given. It inlines the calls within an executable."""
-
-    def size(graph):
-        return sum(sum(map(size, node.op.graphs)) or 1 for node in graph.nodes)
-
-    return sum(size(kernel.graph) for kernel in {launch.kernel for launch in launches(report)})

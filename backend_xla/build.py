@@ -90,7 +90,10 @@ def build_schedule(
         for part, pairs in zip(parts, donations, strict=True)
     ]
     launches = list(map(Launch, cache.compile(specs), parts, map(len, donations)))
-    return Schedule(graph, launches, place, run_ahead=run_ahead)
+    # CPU devices share one pool of threads. Those that run ahead into a collective can hold them
+    # all, while the device that they wait for needs one to finish the launch before.
+    shares_threads = costs.machine.platform == "cpu" and not on_one_device
+    return Schedule(graph, launches, place, run_ahead=run_ahead and not shares_threads)
 
 
 def _with_fenced(graph: Graph, chosen: Mapping[Atom, Any]) -> dict[Atom, Any]:

@@ -235,3 +235,15 @@ def test_mesh_with_no_room_for_the_weights_is_refused_with_a_budget_that_works()
         train(on_mesh(model.loss, mesh_of(4), "data", memory_budget="4KiB"), model)
     step = on_mesh(model.loss, mesh_of(4), "data", memory_budget=refusal.value.minimum_bytes)
     assert_close(train(step, model), reference)
+
+
+def test_cpu_devices_never_run_ahead_of_each_other():
+    """Launches that queue up can take all of XLA's threads, and then deadlock in a collective."""
+    model = workloads.gpt(layers=3, width=64, heads=4, length=64, batch=8, vocab=40)
+    step = on_mesh(model.loss, mesh_of(4), "fsdp")
+    args = model.params, OPTIMIZER.init(model.params), model.batch
+    report = step.explain(*args)
+    assert report.executables > 1
+    args = jax.block_until_ready(jax.device_put(args, report.in_shardings))
+    for _ in range(3):
+        assert all(result.is_ready() for result in jax.tree.leaves(step(*args)))

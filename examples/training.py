@@ -1,4 +1,4 @@
-"""What the two language-model examples share: text, batches, the step and the training loop."""
+"""What the language-model examples share: text, batches, the step and the training loop."""
 
 import argparse
 import sys
@@ -6,11 +6,10 @@ import unicodedata
 from collections.abc import Callable
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import optax
-from gpt import GPT, Weights
 from tqdm import trange
 
 import anfgrad as ag
@@ -18,6 +17,14 @@ import anfgrad as ag
 DONATED = (0, 1)  # The weights and the optimizer's state are updated in place.
 EVALUATIONS = 6
 HELD_OUT_TOKENS = 4096
+
+Weights = Any  # A pytree of arrays.
+
+
+class Model(Protocol):
+    @property
+    def loss(self) -> Callable[..., Any]:
+        """A function of the weights that train, a batch, and the frozen weights if it has any."""
 
 
 def positive(text: str) -> int:
@@ -46,6 +53,16 @@ def parser_for(description: str | None, *, steps: int, budget: str) -> argparse.
         help="the step's peak memory: a size, 'min' or 'none' (default: %(default)s)",
     )
     return parser
+
+
+def add_finetuning_options(
+    parser: argparse.ArgumentParser, *, model: str, output: str, length: int
+) -> None:
+    add, default = parser.add_argument, "(default: %(default)s)"
+    add("--model", default=model, help=f"a folder or a hub name {default}")
+    add("--output", type=path, default=output, help=f"a folder {default}")
+    add("--length", type=positive, default=length, help=f"tokens in a window {default}")
+    add("--batch-size", type=positive, default=2, help=f"windows in a step {default}")
 
 
 def read_text(file: Path | None) -> str:
@@ -96,12 +113,14 @@ def adamw(peak_rate: float, steps: int) -> optax.GradientTransformation:
 
 
 def training_step(
-    model: GPT, optimizer: optax.GradientTransformation, value_and_grad: Callable[..., Any]
+    model: Model, optimizer: optax.GradientTransformation, value_and_grad: Callable[..., Any]
 ) -> Callable[..., Any]:
     """The uncompiled step. `value_and_grad` is anfgrad's, or JAX's for comparison."""
 
-    def step(weights: Weights, state: Any, batch: Any) -> tuple[Weights, Any, Any]:
-        loss, grads = value_and_grad(model.loss)(weights, batch)
+    def step(
+        weights: Weights, state: Any, batch: Any, *frozen: Weights
+    ) -> tuple[Weights, Any, Any]:
+        loss, grads = value_and_grad(model.loss)(weights, batch, *frozen)
         updates, state = optimizer.update(grads, state, weights)
         return optax.apply_updates(weights, updates), state, loss
 
@@ -122,20 +141,27 @@ def mebibytes(size: int) -> str:
 
 
 def train(
-    model: GPT, step: Callable[..., Any], weights: Weights, state: Any, corpus: Corpus, steps: int
+    model: Model,
+    step: Callable[..., Any],
+    weights: Weights,
+    state: Any,
+    corpus: Corpus,
+    steps: int,
+    *frozen: Weights,
 ) -> Weights:
     """Takes `steps` steps behind a progress bar, and prints the held-out loss along the way."""
     score = ag.compile(model.loss)
 
     def progress_line(done: int) -> str:
-        losses = [float(score(weights, window[None])) for window in corpus.held_out_windows()]
+        windows = corpus.held_out_windows()
+        losses = [float(score(weights, window[None], *frozen)) for window in windows]
         return f"step {done:4}  held-out loss {np.mean(losses):.3f}"
 
     print(progress_line(0))
     reported = {steps * (i + 1) // EVALUATIONS for i in range(EVALUATIONS)}
     with trange(1, steps + 1, unit="step", mininterval=0.5) as bar:
         for done in bar:
-            weights, state, loss = step(weights, state, corpus.batch(done))
+            weights, state, loss = step(weights, state, corpus.batch(done), *frozen)
             bar.set_postfix(loss=f"{float(loss):.3f}", refresh=False)
             if done in reported:
                 bar.write(progress_line(done))

@@ -1,5 +1,6 @@
 """Between a Llama-family checkpoint's tensors and the weights of the NNX model."""
 
+import json
 import sys
 from pathlib import Path
 from typing import Any, ClassVar
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import flatten_dict, path_aware_map
 from llama import Weights
-from model_folder import COPIED_FILES, INDEX_FILE, WEIGHTS_FILE, Folder, Tensors
+from model_folder import CONFIG_FILE, COPIED_FILES, INDEX_FILE, WEIGHTS_FILE, Folder, Tensors
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 DERIVED = ".rotary_emb.inv_freq"  # Older checkpoints store this, which follows from the config.
@@ -103,5 +104,9 @@ class LlamaFolder(Folder):
         stale = {INDEX_FILE, *Folder(output).shards()} - {WEIGHTS_FILE}
         stale |= {file for file in self.copied_files if not self.has(file)}
         self.save(tensors, output)
+        # transformers loads in the dtype that the config names, which could round the changes away.
+        config = self.config()
+        config |= dict.fromkeys(config.keys() & {"dtype", "torch_dtype"}, "float32")
+        (output / CONFIG_FILE).write_text(json.dumps(config, indent=2) + "\n")
         for file in stale:
             (output / file).unlink(missing_ok=True)

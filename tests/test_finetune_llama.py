@@ -234,7 +234,7 @@ def test_redundant_tensors_are_passed_over(tmp_path):
 
 def test_whole_model_trains_in_place_over_its_shards(run, tmp_path, capsys):
     tensors = random_tensors(TINY, jnp.bfloat16)
-    folder = write_folder(tmp_path / "model", TINY, tensors, shards=2)
+    folder = write_folder(tmp_path / "model", TINY | {"dtype": "bfloat16"}, tensors, shards=2)
     run("--output", folder, "--steps", 8, "--learning-rate", 1e-2, "--memory-budget", "1MiB")
     before, *_, after = map(float, re.findall(r"held-out loss (\S+)", capsys.readouterr().out))
 
@@ -245,6 +245,7 @@ def test_whole_model_trains_in_place_over_its_shards(run, tmp_path, capsys):
     assert numpy_held_out_loss(tensors) == pytest.approx(before, abs=1e-3)
     assert numpy_held_out_loss(saved) == pytest.approx(after, abs=1e-3)
     assert [name for name in tensors if np.array_equal(tensors[name], saved[name])] == []
+    assert json.loads((folder / "config.json").read_text()) == TINY | {"dtype": "float32"}
     loaded(folder)
 
 

@@ -1,11 +1,14 @@
 """Slices, gathers and scatters. Their rules read the indices, and only the shapes of the rest."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from anfgrad.ad.rules.common import pad_with_zeros, unchanged, zeros_like
+from anfgrad.ad.rules.common import keep_where, pad_with_zeros, unchanged, zeros_like
 from anfgrad.ad.rules.registry import define
 from anfgrad.ir.axes import dilated, other_axes
 
@@ -40,11 +43,39 @@ def _index_promises(params: dict[str, Any]) -> dict[str, Any]:
     return {name: params[name] for name in ("indices_are_sorted", "unique_indices", "mode")}
 
 
+def _takes_one_of_each_row(x: Array, taken: Array, numbers: lax.GatherDimensionNumbers) -> bool:
+    """As a cross-entropy takes each label's logit, with `take_along_axis`."""
+    if len(numbers.start_index_map) != 1 or numbers.start_index_map != numbers.collapsed_slice_dims:
+        return False
+    rows, index_rows = numbers.operand_batching_dims, numbers.start_indices_batching_dims
+    count = math.prod(x.shape[axis] for axis in rows)
+    in_order = list(rows) == sorted(rows) and list(index_rows) == sorted(index_rows)
+    return in_order and taken.size == count == x.size // x.shape[numbers.start_index_map[0]]
+
+
+def _one_hot(ct: Array, x: Array, indices: Array, axis: int, mode: Any) -> Array:
+    """This fuses into its readers. A scatter would need all of `x`'s shape in memory, and twice."""
+    rows = other_axes(x.ndim, [axis])
+
+    def along_rows(a: Array) -> Array:
+        return lax.broadcast_in_dim(a.reshape([x.shape[i] for i in rows]), x.shape, rows)
+
+    if indices.dtype.itemsize < 4:  # It may be too narrow to count a row.
+        indices = indices.astype(np.int32)
+    if mode == lax.GatherScatterMode.CLIP:
+        indices = jnp.clip(indices, 0, x.shape[axis] - 1)
+    is_taken = lax.broadcasted_iota(indices.dtype, x.shape, axis) == along_rows(indices)
+    return keep_where(is_taken, along_rows(ct))
+
+
 def _gathered(ct: Array, out: Array, x: Array, indices: Array, **params: Any) -> Array:
     if 0 in (ct.size, x.size):
         return zeros_like(x)
+    gathered = params["dimension_numbers"]
+    if _takes_one_of_each_row(x, ct, gathered):
+        return _one_hot(ct, x, indices, gathered.start_index_map[0], params["mode"])
     # The two kinds of dimension numbers hold the same five things, under other names.
-    numbers = lax.ScatterDimensionNumbers(*params["dimension_numbers"])
+    numbers = lax.ScatterDimensionNumbers(*gathered)
     return lax.scatter_add(zeros_like(x), indices, ct, numbers, **_index_promises(params))
 
 

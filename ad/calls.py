@@ -21,17 +21,19 @@ def call_k(d: Differentiator, op: ops.Call, active: Flags, seeds: Flows, mark: o
     if mark == ops.Recompute(outputs=True):
         k = d.cut(joint, mark, replay=True)
         assert k.forward is not None
-        return dataclasses.replace(k, forward=_call(k.forward, ops.Recompute()))
-    k = d.cut(joint, mark, fence=not isinstance(mark, ops.Keep))
+        return dataclasses.replace(k, forward=_call(op, k.forward, ops.Recompute()))
+    is_fenced = d.fences_cells if mark == ops.Cell() else not isinstance(mark, ops.Keep)
+    k = d.cut(joint, mark, fence=is_fenced)
     assert k.forward is not None
     # The forward call keeps a user's mark, for an enclosing region or a higher derivative to read.
-    forward = _call(k.forward, ops.Cell() if isinstance(mark, ops.Cell) else mark)
-    backward = _call(k.backward, None if isinstance(mark, ops.Keep) else ops.Cell())
+    forward = _call(op, k.forward, ops.Cell() if isinstance(mark, ops.Cell) else mark)
+    backward = _call(op, k.backward, None if isinstance(mark, ops.Keep) else ops.Cell())
     return dataclasses.replace(k, forward=forward, backward=backward)
 
 
-def _call(graph: Graph, mark: ops.Mark | None) -> Graph:
-    return single_node(ops.Call(graph, mark), graph.param_types, graph.output_types, None)
+def _call(like: ops.Call, graph: Graph, mark: ops.Mark | None) -> Graph:
+    op = ops.Call(graph, mark, like.chunk_bytes)
+    return single_node(op, graph.param_types, graph.output_types, None)
 
 
 def open_up(builder: Builder, node: Node) -> Sequence[Atom] | None:

@@ -24,7 +24,9 @@ class Chooser(Protocol):
 
 
 class Differentiator:
-    def __init__(self, choose: Chooser, rewrites: Rewrites) -> None:
+    def __init__(self, choose: Chooser, rewrites: Rewrites, *, fences_cells: bool = True) -> None:
+        """Without `fences_cells`, XLA may merge what a cell rebuilds, unless a mark asks for it."""
+        self.fences_cells = fences_cells
         self.activity = Activity()
         self._choose = choose
         self._rewrites = rewrites

@@ -1,5 +1,6 @@
 """A training-step compiler for jax.numpy, Flax, Equinox and optax code."""
 
+from anfgrad.backend_xla.absent import target_devices
 from anfgrad.compiled import compile
 from anfgrad.gradients import grad, value_and_grad, vjp
 from anfgrad.ir.errors import CompileError, MemoryBudgetError
@@ -27,6 +28,7 @@ __all__ = [
     "print",
     "recompute",
     "sink",
+    "target_devices",
     "value_and_grad",
     "vjp",
 ]

@@ -43,6 +43,8 @@ def compile(fn: Callable[..., Any] | None = None, **options: Any) -> Any:
         find_nans: Interpret the step, and name the operation that made a NaN in its results.
         pad: An `ag.Pad` or a list of them, for axes whose length varies between calls.
         parallel: An `ag.Parallel`, to spread the step over a mesh of devices.
+        target: The name of a device to plan and compile for, such as "h100". `explain` needs no
+            such device, and a call does. By default it is the device that the arguments are on.
     """
     parsed = Options.from_keywords(options)
     kind = PaddedFunction if parsed.pad else CompiledFunction
@@ -176,6 +178,7 @@ class CompiledFunction:
         asked = {
             "a memory budget": self.options.memory_budget,
             "`parallel=`": self.options.parallel,
+            "`target=`": self.options.target,
         }
         if option := next((name for name, value in asked.items() if value is not None), None):
             refuse(

@@ -7,16 +7,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from anfgrad.backend_xla.build import Boundary
-from anfgrad.backend_xla.device import machine_of
 from anfgrad.backend_xla.kernels import KernelCache
 from anfgrad.backend_xla.schedule import Schedule
+from anfgrad.backend_xla.targets import target_of
 from anfgrad.backend_xla.traffic import bytes_communicated
 from anfgrad.budget import Budget, show_bytes
 from anfgrad.driver import Program, Search
-from anfgrad.ir.cost import Machine
 from anfgrad.ir.errors import MemoryBudgetError, refuse
 from anfgrad.ir.graph import Atom, Graph
 from anfgrad.ir.source import here
+from anfgrad.ir.target import Target
 from anfgrad.ir.types import TOKEN
 from anfgrad.parallel import Parallel
 from anfgrad.passes.parallel.dimensions import Dimensions
@@ -71,8 +71,8 @@ def compile_on_mesh(
     batch: Mapping[int, tuple[int, str]],
 ) -> Program:
     """`batch` gives the batch axis and the name of those inputs that have one, by position."""
-    machine = dataclasses.replace(machine_of(boundary.device()), chunk_bytes=math.inf)
-    context = Context(machine)
+    target = dataclasses.replace(target_of(boundary.device()), chunk_bytes=math.inf)
+    context = Context(target)
     prepared = prepare(graph, context)
     first_stages = list(context.stages)
     unplanned = complete(prepared, context)
@@ -83,17 +83,17 @@ def compile_on_mesh(
     asked = {x: read_spec(s.spec, len(x.type.shape)) for x, s in given if s is not None}
     batch_axes: dict[Atom, int] = {params[i]: axis for i, (axis, _) in batch.items()}
     lengths = {name: params[i].type.shape[axis] for i, (axis, name) in batch.items()}
-    bucket_bytes = machine.bucket_bytes if parallel.bucket_bytes is None else parallel.bucket_bytes
+    bucket_bytes = target.bucket_bytes if parallel.bucket_bytes is None else parallel.bucket_bytes
     layouts = [
         choose_layout(dimensions, strategy, batch_axes, asked, bucket_bytes)
         for strategy in _that_divide(parallel.candidates(), lengths)
     ]
 
     def seconds(layout: Layout, planned: Graph) -> float:
-        return estimated_seconds(layout, dimensions, context.costs.of_graph(planned)[0], machine)
+        return estimated_seconds(layout, dimensions, context.costs.of_graph(planned)[0], target)
 
     def search(layout: Layout) -> Search:
-        own = Context(_machine_for(layout, dimensions, boundary), layout=layout)
+        own = Context(_target_for(layout, dimensions, boundary), layout=layout)
         own.stages = first_stages
         return Search(prepared, own, boundary, cache, budget)
 
@@ -142,14 +142,11 @@ def _that_divide(strategies: Sequence[Strategy], lengths: Mapping[str, int]) -> 
     return [strategy for strategy in strategies if not misfit(strategy)]
 
 
-def _machine_for(layout: Layout, dimensions: Dimensions, boundary: Boundary) -> Machine:
-    """The passes see whole arrays, of which each device has a part."""
-    machine, split = machine_of(boundary.device()), layout.split_dimensions(dimensions)
-    return dataclasses.replace(
-        machine,
-        chunk_bytes=machine.chunk_bytes * layout.strategy.mesh.size,
-        sharded_lengths=frozenset().union(*map(dimensions.lengths, split)),
+def _target_for(layout: Layout, dimensions: Dimensions, boundary: Boundary) -> Target:
+    lengths = (
+        n for split in layout.split_dimensions(dimensions) for n in dimensions.lengths(split)
     )
+    return target_of(boundary.device()).on_mesh(layout.strategy.mesh.size, lengths)
 
 
 def _no_room(searches: Mapping[Layout, Search]) -> MemoryBudgetError:

@@ -8,11 +8,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from anfgrad.backend_xla.absent import is_absent
 from anfgrad.backend_xla.build import Boundary
 from anfgrad.backend_xla.kernels import KernelCache
+from anfgrad.backend_xla.targets import target_of
 from anfgrad.budget import Budget
 from anfgrad.closed import Closed
 from anfgrad.driver import Program, compile_graph, interpret_graph
+from anfgrad.ir.errors import refuse
 from anfgrad.ir.types import is_array
 from anfgrad.nan_hunt import hunt_nans
 from anfgrad.options import Options
@@ -58,12 +61,21 @@ class Execution:
         """Compile, if that is still to do."""
         if self._execute is not None:
             return
-        count = len(self._held)
-        wanted = zip(self.boundary.in_shardings[count:], self.boundary.donated[count:], strict=True)
+        if is_absent(device := self.boundary.device()):
+            refuse(
+                f"the step is compiled for {target_of(device).name}, and no such device is here "
+                "to run it.",
+                "Use `step.explain(...)` to see its plan. To run it here, leave out `target` and "
+                "the devices of ag.target_devices.",
+            )
+        count, moved_to = len(self._held), self.boundary.moved_to
+        shardings = [moved_to or sharding for sharding in self.boundary.in_shardings[count:]]
+        wanted = zip(shardings, self.boundary.donated[count:], strict=True)
+        is_asked = moved_to is not None or self.options.in_shardings is not None
         self._to_place = [
             (i, *how)
             for i, (x, how) in enumerate(zip(arguments.arrays, wanted, strict=True))
-            if not hasattr(x, "sharding") or (how[0] and self.options.in_shardings is not None)
+            if not hasattr(x, "sharding") or (how[0] and is_asked)
         ]
         if self.options.is_interpreted:
             interpret = hunt_nans if self.options.find_nans else interpret_graph

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 from anfgrad.budget import show_bytes
 from anfgrad.ir import ops
+from anfgrad.ir.fusion import materialised
 from anfgrad.ir.graph import Graph, Node
 from anfgrad.ir.phases import Phase, phase_of
 from anfgrad.ir.source import where
 from anfgrad.ir.types import Type, nbytes, show
-from anfgrad.passes.memory import materialised
 
 JAX_GRAD_ADVICE = "jax.grad, which cannot be planned: use ag.grad or ag.value_and_grad."
 
@@ -70,17 +70,19 @@ def jax_gradient_line(graph: Graph) -> str | None:
     return None
 
 
-def budget_advice(graph: Graph, budget: int, minimum: int, fixed: int) -> str:
+def budget_advice(graph: Graph, budget: int, minimum: int, fixed: int, card: str | None) -> str:
+    """`card` names the device, where it is its memory and no budget that is too small."""
     tensors = largest_tensors(graph, 5)
+    limit = show_bytes(budget)
+    room = f"the {limit} that it may use of the {card}" if card else f"a memory_budget of {limit}"
     lines = [
-        f"{graph.name} does not fit in a memory_budget of {show_bytes(budget)}. The smallest "
+        f"{graph.name} does not fit in {room}. The smallest "
         f"budget that works is {minimum} bytes ({show_bytes(minimum)}). Its arguments and results "
         f"take {show_bytes(fixed)}{', and its largest other tensors are:' if tensors else '.'}",
         *map(str, tensors),
     ]
     if line := jax_gradient_line(graph):
         lines.append(f"The gradient of {line} comes from {JAX_GRAD_ADVICE}")
-    lines.append(
-        "Raise the budget, donate the arguments that the step replaces, or use a smaller batch."
-    )
+    more = "Spread it over more devices with `parallel=`" if card else "Raise the budget"
+    lines.append(f"{more}, donate the arguments that the step replaces, or use a smaller batch.")
     return "\n".join(lines)

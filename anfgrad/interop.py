@@ -16,7 +16,8 @@ from jax.interpreters import ad, batching, mlir
 
 from anfgrad.ad.custom import identify_rules
 from anfgrad.ad.expand import is_innermost_j, vmapped
-from anfgrad.backend_xla.device import default_device, machine_of
+from anfgrad.backend_xla.device import default_device
+from anfgrad.backend_xla.targets import target_of
 from anfgrad.driver import compile_eager
 from anfgrad.ir import ops
 from anfgrad.ir.carrier import carrier_p, carry, types_of_values, with_tokens, without_tokens
@@ -32,7 +33,7 @@ _CACHED_NODES = 128
 
 
 def _expanded(op: Op, inputs: Sequence[Type], outputs: Sequence[Type]) -> Graph:
-    context = Context(machine_of(default_device()), final=False)
+    context = Context(target_of(default_device()), final=False)
     return differentiate(single_node(op, inputs, outputs, None), context)
 
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from anfgrad.backend_xla.build import Boundary
-from anfgrad.backend_xla.device import machine_of
+from anfgrad.backend_xla.targets import target_of
 from anfgrad.findings import is_jax_backward
 from anfgrad.ir import ops
 from anfgrad.ir.carrier import with_tokens, without_tokens
@@ -30,7 +30,7 @@ _CLEAN = np.iinfo(np.int32).max
 
 def hunt_nans(graph: Graph, boundary: Boundary) -> Callable[[Sequence[Any]], Sequence[Any]]:
     # Layers are not shared here, since a shared graph has the source lines of only one of them.
-    context = Context(machine_of(boundary.device()), final=False)
+    context = Context(target_of(boundary.device()), final=False)
     expanded = without_custom_rules(differentiate(graph, context))
 
     def run(arrays: Sequence[Any]) -> list[Any]:

@@ -5,8 +5,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
+from anfgrad.backend_xla.targets import target_named
 from anfgrad.budget import Budget, read_budget
 from anfgrad.ir.errors import refuse
+from anfgrad.ir.target import Target
 from anfgrad.padding import Pad
 from anfgrad.parallel import Parallel
 
@@ -33,19 +35,21 @@ class Options:
     find_nans: bool = False
     pad: tuple[Pad, ...] = ()
     parallel: Parallel | None = None
+    target: Target | None = None
 
     @classmethod
     def from_keywords(cls, keywords: dict[str, Any]) -> Self:
         known = [field.name for field in dataclasses.fields(cls)]
-        for name in keywords.keys() - set(known):
-            step = _INSTEAD.get(name, f"Its options are {', '.join(known)}.")
-            refuse(f"ag.compile has no option `{name}`.", step)
+        for unknown in keywords.keys() - set(known):
+            step = _INSTEAD.get(unknown, f"Its options are {', '.join(known)}.")
+            refuse(f"ag.compile has no option `{unknown}`.", step)
         budget, pad = read_budget(keywords.get("memory_budget")), keywords.get("pad") or ()
         pads = tuple(pad) if isinstance(pad, list | tuple) else (pad,)
         if not all(isinstance(one, Pad) for one in pads):
             step = 'Give an ag.Pad or a list of them, as in pad=ag.Pad({"x": 0}, sizes=[32, 64]).'
             refuse(f"`pad` is {pad!r}.", step)
-        options = cls(**{**keywords, "memory_budget": budget, "pad": pads})
+        target = None if (name := keywords.get("target")) is None else target_named(name)
+        options = cls(**{**keywords, "memory_budget": budget, "pad": pads, "target": target})
         if not isinstance(options.parallel, Parallel | None):
             step = "Give it as parallel=ag.Parallel(mesh, strategy, batch_argnums=...)."
             refuse(f"`parallel` is {options.parallel!r}.", step)
@@ -64,4 +68,5 @@ class Options:
             interpret=self.interpret,
             find_nans=self.find_nans,
             parallel=self.parallel and self.parallel.for_stacked_batches(),
+            target=self.target,
         )

@@ -1,15 +1,22 @@
 """Brings a call's arrays to where its program expects them."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh, NamedSharding, SingleDeviceSharding
 
+from anfgrad.backend_xla.absent import device_for
+from anfgrad.backend_xla.build import Boundary
+from anfgrad.backend_xla.targets import target_of
+from anfgrad.ir.errors import refuse
+from anfgrad.ir.target import Target
 from anfgrad.ir.types import Type
 from anfgrad.mesh_arguments import is_global
+from anfgrad.parallel import Parallel
 
 
 def placement(array: Any) -> Any:
@@ -18,6 +25,22 @@ def placement(array: Any) -> Any:
         return array.sharding
     is_committed = not isinstance(array, jax.core.Tracer) and getattr(array, "committed", False)
     return array.sharding if is_committed else None
+
+
+def on_target(boundary: Boundary, target: Target, parallel: Parallel | None) -> Boundary:
+    """The boundary of a step that is compiled for `target`, wherever its inputs are now."""
+    device = parallel.mesh.devices.flat[0] if parallel else boundary.device()
+    if (found := target_of(device).name) == target.name:
+        return boundary
+    shardings = (*boundary.in_shardings, *boundary.out_shardings)
+    if parallel or any(getattr(sharding, "num_devices", 1) > 1 for sharding in shardings):
+        refuse(
+            f"the target is {target.name}, but the mesh is of {found} devices.",
+            f'Make the mesh from ag.target_devices("{target.name}", count), or leave `target` out.',
+        )
+    there = SingleDeviceSharding(device_for(target))
+    outs = [sharding and there for sharding in boundary.out_shardings]
+    return dataclasses.replace(boundary, out_shardings=outs, moved_to=there)
 
 
 def placed(array: Any, sharding: Any, is_donated: bool) -> Any:

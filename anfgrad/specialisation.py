@@ -21,7 +21,7 @@ from anfgrad.nnx_calls import Copies, Outcome
 from anfgrad.options import Options
 from anfgrad.passes.parallel.layout import read_spec
 from anfgrad.passes.pipeline import Stage
-from anfgrad.placing import placement
+from anfgrad.placing import on_target, placement
 from anfgrad.report import Report
 from anfgrad.tracer import reads
 from anfgrad.tracer.capture import name_of
@@ -167,7 +167,7 @@ class Specialisation:
         closed, written = self._closed, set(self._closed.written)
         asked_out = self._asked_out(closed.result.structure)
         found = zip(self._asked_in, map(placement, arguments.arrays), strict=True)
-        return Boundary(
+        boundary = Boundary(
             donated=[*(parameter in written for parameter in closed.touched), *self._is_donated],
             in_shardings=[
                 *(parameter.placement for parameter in touched),
@@ -184,6 +184,8 @@ class Specialisation:
             options=dict(self._options.compiler_options or {}),
             settings=settings(),
         )
+        target, parallel = self._options.target, self._options.parallel
+        return boundary if target is None else on_target(boundary, target, parallel)
 
     def _as_sharding(self, given: Any) -> Any:
         if not isinstance(given, jax.P):

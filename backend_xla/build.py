@@ -5,10 +5,11 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from anfgrad.backend_xla.absent import is_absent
 from anfgrad.backend_xla.device import compiler_options, default_device
 from anfgrad.backend_xla.donation import Pairs, plan_donation
 from anfgrad.backend_xla.fences import fence_long_chains
-from anfgrad.backend_xla.joining import with_followers_joined
+from anfgrad.backend_xla.joining import bundled, keeps_device_busy, with_followers_joined
 from anfgrad.backend_xla.kernels import KernelCache, KernelSpec
 from anfgrad.backend_xla.partition import Part, partition, with_own_results
 from anfgrad.backend_xla.schedule import Launch, Schedule
@@ -29,11 +30,23 @@ class Boundary:
     options: dict[str, Any]
     settings: Hashable
     mesh: Any = None  # That of `parallel=`.
+    moved_to: Any = None  # The sharding of `target=`, where that is not the inputs' own device.
+
+    def placed_inputs(self, graph: Graph) -> dict[Atom, Any]:
+        """The sharding of each of the graph's arguments and captured arrays."""
+        params = [param for param in graph.params if param.type is not TOKEN]
+        place: dict[Atom, Any] = dict(zip(params, self.in_shardings, strict=True))
+        place |= {array: _committed_sharding(array) for array in graph.arrays}
+        return place if self.moved_to is None else dict.fromkeys(place, self.moved_to)
 
     def device(self) -> Any:
         if self.mesh is not None:
             return self.mesh.local_devices[0]
-        placed = [s for s in self.in_shardings if hasattr(s, "addressable_devices")]
+        placed = [
+            s
+            for s in (self.moved_to, *self.in_shardings, *self.out_shardings)
+            if hasattr(s, "addressable_devices")
+        ]
         return (
             min(placed[0].addressable_devices, key=lambda d: d.id) if placed else default_device()
         )
@@ -46,19 +59,19 @@ def build_schedule(
     costs: Costs,
     cache: KernelCache,
     *,
-    run_ahead: bool,
+    has_budget: bool,
 ) -> Schedule:
     """On a mesh, `chosen` has a sharding for each of the graph's own values."""
     params = [param for param in graph.params if param.type is not TOKEN]
     results = [atom for atom in graph.outputs if atom.type is not TOKEN]
-    graph = fence_long_chains(graph, costs.machine)
+    target = costs.target
+    graph = fence_long_chains(graph, target)
     graph = with_own_results(graph, boundary.result_types, boundary.out_shardings)
-    place: dict[Atom, Any] = dict(zip(params, boundary.in_shardings, strict=True))
-    place |= {array: _committed_sharding(array) for array in graph.arrays}
+    place = boundary.placed_inputs(graph)
     given = {sharding for sharding in place.values() if sharding is not None}
     on_one_device = not chosen and len(given) <= 1 and all(map(_is_one_device, given))
     # On one device, every kernel goes where the committed arguments are.
-    everywhere = next(iter(given), None) if on_one_device else None
+    everywhere = next(iter(given), boundary.moved_to) if on_one_device else None
     if chosen:
         place = _with_fenced(graph, chosen)
         place |= {new: chosen[old] for old, new in zip(results, graph.outputs, strict=True)}
@@ -66,16 +79,15 @@ def build_schedule(
     place |= asked
     # Between kernels every value needs a known place, or XLA's choice would have to be moved.
     may_split = bool(chosen) or (on_one_device and not asked)
-    parts = partition(graph, costs, may_split=may_split, has_budget=not run_ahead)
-    if run_ahead and not chosen:  # A joined kernel holds more at once, and hides shardings.
-        parts = with_followers_joined(parts, graph.outputs)
+    parts = _parts(graph, costs, may_split=may_split, has_budget=has_budget, on_mesh=bool(chosen))
 
     donated = set(selected(params, boundary.donated))
-    donations = plan_donation(graph, parts, donated, place if chosen else {})
-    parts = list(map(_donated_first, parts, donations))
-    options = functools.cache(
-        functools.partial(compiler_options, costs.machine.platform, boundary.options)
+    donations = plan_donation(
+        graph, parts, donated, place if chosen else {}, intermediates=target.uses_host_heap
     )
+    parts = list(map(_donated_first, parts, donations))
+    options = functools.cache(functools.partial(compiler_options, target, boundary.options))
+    absent = is_absent(boundary.device())
     specs = [
         KernelSpec(
             part.graph,
@@ -85,15 +97,33 @@ def build_schedule(
             tuple(place.get(atom) or everywhere for atom in part.outputs),
             tuple(options(part.graph).items()),
             boundary.settings,
-            costs.machine.platform,
+            target,
+            absent,
         )
         for part, pairs in zip(parts, donations, strict=True)
     ]
     launches = list(map(Launch, cache.compile(specs), parts, map(len, donations)))
-    # CPU devices share one pool of threads. Those that run ahead into a collective can hold them
-    # all, while the device that they wait for needs one to finish the launch before.
-    shares_threads = costs.machine.platform == "cpu" and not on_one_device
-    return Schedule(graph, launches, place, run_ahead=run_ahead and not shares_threads)
+    # Devices that run ahead into a collective can hold all of a shared pool's threads, while the
+    # device that they wait for needs one to finish the launch before.
+    may_deadlock = target.devices_share_threads and not on_one_device
+    waits = may_deadlock or (has_budget and target.queued_launches_hold_memory)
+    return Schedule(graph, launches, place, waits=waits)
+
+
+def _parts(
+    graph: Graph, costs: Costs, *, may_split: bool, has_budget: bool, on_mesh: bool
+) -> list[Part]:
+    parts = partition(graph, costs, may_split=may_split, has_budget=has_budget)
+    overlaps = costs.target.launches_overlap_work
+    # A joined kernel hides shardings. It also holds more at once, if XLA's schedule is a CPU's.
+    if not on_mesh and not (has_budget and costs.target.needs_strict_fences):
+        parts = with_followers_joined(parts, graph.outputs)
+    if not overlaps or len(parts) == 1:
+        return parts
+    parts = parts if on_mesh else bundled(parts, graph.outputs, costs)
+    if keeps_device_busy(parts, costs):
+        return parts
+    return partition(graph, costs, may_split=False, has_budget=has_budget)
 
 
 def _with_fenced(graph: Graph, chosen: Mapping[Atom, Any]) -> dict[Atom, Any]:

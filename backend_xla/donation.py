@@ -13,9 +13,17 @@ Pairs = tuple[tuple[int, int], ...]
 
 
 def plan_donation(
-    graph: Graph, parts: Sequence[Part], donated: Collection[Atom], shardings: Mapping[Atom, Any]
+    graph: Graph,
+    parts: Sequence[Part],
+    donated: Collection[Atom],
+    shardings: Mapping[Atom, Any],
+    *,
+    intermediates: bool,
 ) -> list[Pairs]:
-    """The user's `donated` arguments and our own intermediates are reused at their last read."""
+    """The user's `donated` arguments are reused at their last read, as are our `intermediates`.
+
+    Reusing those spares an allocation, but XLA often has to copy the old value first.
+    """
     results = set(graph.outputs)
     last_reader = last_reads([part.inputs for part in parts], graph.outputs)
     ours = {output for part in parts for output in part.outputs}
@@ -38,7 +46,7 @@ def plan_donation(
             position
             for position, atom in enumerate(part.inputs)
             if last_reader[atom] == i
-            and (atom in ours or atom in successor)
+            and (atom in successor or (intermediates and atom in ours))
             and part.inputs.count(atom) == 1
         }
 

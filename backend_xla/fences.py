@@ -2,24 +2,21 @@
 
 from anfgrad.ir import ops
 from anfgrad.ir.builder import Builder, map_graphs, memoised
-from anfgrad.ir.cost import Machine, is_free
 from anfgrad.ir.families import ELEMENTWISE, VIEWS
+from anfgrad.ir.fusion import is_free
 from anfgrad.ir.graph import Atom, Graph, Var, last_reads, types_of
+from anfgrad.ir.target import Target
 from anfgrad.ir.types import is_array, size
 
-# How many full-size arrays a value with several readers may be computed from. Accelerators' fusion
-# passes weigh the copies themselves, so there only chains that would swell the code are cut.
-_MOST_SOURCES = {"cpu": 3}
-_MOST_SOURCES_ELSEWHERE = 16
 _SMALLEST = 1024
 
 
-def fence_long_chains(graph: Graph, machine: Machine) -> Graph:
+def fence_long_chains(graph: Graph, target: Target) -> Graph:
     """XLA copies an elementwise producer into each fusion that reads it.
 
     Along a residual stream, every reader of the nth sum would then add up all n terms again.
     """
-    limit = _MOST_SOURCES.get(machine.platform, _MOST_SOURCES_ELSEWHERE)
+    limit = target.most_fused_sources
 
     def rebuild(graph: Graph) -> Graph:
         builder = Builder(share=False)

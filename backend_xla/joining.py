@@ -1,24 +1,27 @@
-"""Joins a repeated kernel and the light one that always follows it, such as a layer's update.
-
-That spares a launch and the buffers between the two, and lets XLA overlap them.
-"""
+"""Joins neighbouring kernel graphs, which spares launches and the buffers between them."""
 
 import itertools
+import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from anfgrad.backend_xla.partition import Part
 from anfgrad.ir import ops
 from anfgrad.ir.builder import Builder
-from anfgrad.ir.graph import Atom, Graph, Var, fresh, last_reads, types_of
+from anfgrad.ir.cost import Costs
+from anfgrad.ir.graph import Atom, Graph, fresh, last_reads, types_of
 from anfgrad.ir.types import strong
+
+# The device's work must take this many times as long as launching it, since both are estimates.
+_LEAD = 1.5
 
 
 def with_followers_joined(parts: list[Part], results: Sequence[Atom]) -> list[Part]:
+    """Joins a repeated part and the light one that always follows it, such as a layer's update."""
     counts = Counter(part.graph for part in parts)
     last_reader = last_reads([part.inputs for part in parts], results)
     joined = {
-        i: _joined(a, b, [v for v in (*a.outputs, *b.outputs) if last_reader.get(v, i) > i + 1])
+        i: _joined(parts, i, i + 2, last_reader)
         for i, (a, b) in enumerate(itertools.pairwise(parts))
         if counts[a.graph] == counts[b.graph] > 1
         and _is_light(b.graph)
@@ -29,16 +32,41 @@ def with_followers_joined(parts: list[Part], results: Sequence[Atom]) -> list[Pa
     return [joined.get(i, part) for i, part in enumerate(parts) if i - 1 not in joined]
 
 
+def bundled(parts: list[Part], results: Sequence[Atom], costs: Costs) -> list[Part]:
+    """Joins the repeats of a short part, until the device is slower than the host's launches."""
+    last_reader = last_reads([part.inputs for part in parts], results)
+    bundles, start = [], 0
+    for graph, run in itertools.groupby(parts, lambda part: part.graph):
+        count = len(list(run))
+        least = math.ceil(_LEAD * costs.target.launch_seconds / (costs.of_graph(graph)[0] or 1))
+        # A divisor leaves no shorter bundle, which would be one more executable.
+        size = next((n for n in range(least, 2 * least) if count % n == 0), least)
+        edges = [*range(start, start + count, size), start := start + count]
+        bundles += [_joined(parts, a, b, last_reader) for a, b in itertools.pairwise(edges)]
+    return bundles
+
+
+def keeps_device_busy(parts: Sequence[Part], costs: Costs) -> bool:
+    seconds = sum(costs.of_graph(part.graph)[0] for part in parts)
+    return len(parts) * costs.target.launch_seconds * _LEAD <= seconds
+
+
 def _is_light(graph: Graph) -> bool:
     return graph.features.isdisjoint((ops.Fence, "dot_general", "conv_general_dilated"))
 
 
-def _joined(first: Part, second: Part, outputs: Sequence[Var]) -> Part:
-    inputs = [x for x in dict.fromkeys((*first.inputs, *second.inputs)) if x not in first.outputs]
+def _joined(parts: Sequence[Part], start: int, stop: int, last_reader: Mapping[Atom, int]) -> Part:
+    run = parts[start:stop]
+    if len(run) == 1:
+        return run[0]
+    made = dict.fromkeys(v for part in run for v in part.outputs)
+    inputs = [x for x in dict.fromkeys(x for part in run for x in part.inputs) if x not in made]
+    outputs = [v for v in made if last_reader.get(v, 0) >= stop]
     params, builder = fresh(map(strong, types_of(inputs))), Builder(share=False)
     builder.replace(inputs, params)
-    for part in (first, second):
+    for part in run:
         builder.replace(part.outputs, builder.inline(part.graph, builder.read(part.inputs)))
-    name = f"{first.graph.name}_and_{second.graph.name}"
+    names = Counter(part.graph.name for part in run)
+    name = "_and_".join(name if n == 1 else f"{name}_x{n}" for name, n in names.items())
     graph = builder.finish(params, builder.read(outputs), name)
-    return Part(graph, tuple(inputs), tuple(outputs), first.source)
+    return Part(graph, tuple(inputs), tuple(outputs), run[0].source)

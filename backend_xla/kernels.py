@@ -17,7 +17,10 @@ from anfgrad.ir import ops, progress
 from anfgrad.ir.carrier import without_tokens
 from anfgrad.ir.evaluator import Evaluator, with_weak_type
 from anfgrad.ir.graph import Graph, Node
-from anfgrad.ir.types import Type
+from anfgrad.ir.target import Target
+from anfgrad.ir.types import TOKEN, Type
+
+_CALLBACKS = frozenset({ops.Print, "debug_print", "debug_callback", "io_callback", "pure_callback"})
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,8 @@ class KernelSpec:
     out_shardings: tuple[Any, ...]
     options: tuple[tuple[str, Any], ...]
     settings: Hashable
-    platform: str
+    target: Target
+    is_absent: bool  # Whether its devices can only compile.
 
     @property
     def is_spread(self) -> bool:
@@ -46,7 +50,7 @@ class Kernel:
         memory = executable.memory_analysis()
         assert memory is not None
         self.temporary_bytes: int = memory.temp_size_in_bytes
-        if spec.platform == "cpu" and not spec.is_spread:
+        if spec.target.needs_cpu_forms and not spec.is_spread:
             self.temporary_bytes += scratch_bytes(spec.graph)
         self.reused_bytes: int = memory.alias_size_in_bytes
 
@@ -82,10 +86,30 @@ class _OnManyDevices(Evaluator):
         return []
 
 
+class _WithNoHost(Evaluator):
+    """JAX cannot lower a callback for an absent device, so an opaque call takes its place.
+
+    That has the callback's operands and results, and so the same buffers and fusions around it.
+    """
+
+    def apply(self, node: Node, args: list[Any]) -> list[Any]:
+        if node.op.head not in _CALLBACKS:
+            return super().apply(node, args)
+        results = [
+            jax.ShapeDtypeStruct(v.type.shape, v.type.dtype)
+            for v in node.outputs
+            if v.type is not TOKEN
+        ]
+        call = jax.ffi.ffi_call("AllocateBuffer", results, has_side_effect=bool(node.op.effects))
+        return list(call(*without_tokens(args)))
+
+
 def lower(spec: KernelSpec) -> jax.stages.Lowered:
-    graph = fence_in_sequence(spec.graph)
+    graph = fence_in_sequence(spec.graph) if spec.target.needs_strict_fences else spec.graph
     evaluator = _OnManyDevices() if spec.is_spread else Evaluator()
-    if spec.platform == "cpu":
+    if spec.is_absent:
+        evaluator = _WithNoHost()
+    if spec.target.needs_cpu_forms:
         graph = respell_for_cpu(graph, is_spread=spec.is_spread)
 
     def run(*args: Any) -> list[Any]:

@@ -84,16 +84,20 @@ def partition(graph: Graph, costs: Costs, *, may_split: bool, has_budget: bool) 
 
 
 def _worth_launching(graph: Graph, costs: Costs, has_budget: bool) -> set[int]:
-    dispatch = costs.machine.dispatch
+    target = costs.target
+    # Where launches overlap the device's work, short ones are bundled afterwards.
+    shortest = 0 if target.launches_overlap_work else target.launch_seconds / 2
     calls = [
         node
         for node in graph.nodes
-        if isinstance(node.op, ops.Call) and costs.of_node(node)[0] >= dispatch / 2
+        if isinstance(node.op, ops.Call) and costs.of_node(node)[0] >= shortest
     ]
     counts = Counter(node.op for node in calls)
     spared = sum((n - 1) * op.graphs[0].node_count for op, n in counts.items())
     share = _DISPATCH_SHARE_IF_HUGE if spared >= _HUGE else _DISPATCH_SHARE
-    affordable = len(calls) * dispatch <= share * costs.seconds(graph.nodes)
+    affordable = target.launches_overlap_work or (
+        len(calls) * target.launch_seconds <= share * costs.of_graph(graph)[0]
+    )
     # Within one executable, XLA may hold the buffers of several segments at once.
     pays = spared >= _FEWEST_SPARED_NODES or (has_budget and len(calls) > 2)
     return set(map(id, calls)) if affordable and pays else set()

@@ -39,11 +39,10 @@ class Schedule:
         launches: Sequence[Launch],
         place: Mapping[Atom, Any],
         *,
-        run_ahead: bool,
+        waits: bool,
     ) -> None:
         self.graph, self.launches, self._place = graph, launches, place
-        # Dispatch is asynchronous, and a launch that is only queued may hold memory already.
-        self._waits = not run_ahead and len(launches) > 1
+        self._waits = waits and len(launches) > 1
         self._trims: set[int] = set()
         self.params = [param for param in graph.params if param.type is not TOKEN]
         read = dict.fromkeys(atom for launch in launches for atom in launch.part.inputs)
@@ -70,6 +69,11 @@ class Schedule:
         self._results = _getter([slot[atom] for atom in graph.outputs])
         given_up = {atom for launch in launches for atom in launch.part.inputs[: launch.donated]}
         self.donated = [i for i, param in enumerate(self.params) if param in given_up]
+
+    @property
+    def host_waits(self) -> int:
+        """How often a call stops the host until the device has caught up."""
+        return sum(bool(launch.part.outputs) for launch in self.launches) if self._waits else 0
 
     def load(self) -> list[Any]:
         """Bring the captured arrays to the device, before the first call, and return them."""
@@ -105,7 +109,7 @@ class Schedule:
             else:
                 shardings = (*executable.input_shardings[0], *executable.output_shardings)
                 place.update(zip(atoms, shardings, strict=False))
-        return {x: _shard_bytes(x, found or self._place.get(x)) for x, found in place.items()}
+        return {x: shard_bytes(x, found or self._place.get(x)) for x, found in place.items()}
 
     def bytes_at_each_launch(self) -> list[int]:
         """The bytes that are live on one device while each launch runs, by XLA's own analysis."""
@@ -138,7 +142,7 @@ def _on_device(constant: Const, sharding: Any) -> Any:
     return value if is_there else jax.device_put(value, sharding)
 
 
-def _shard_bytes(atom: Atom, sharding: Any) -> int:
+def shard_bytes(atom: Atom, sharding: Any) -> int:
     type = atom.type.inner_aval if is_ref(atom.type) else atom.type
     if not (is_array(type) and isinstance(sharding, jax.sharding.Sharding)):
         return nbytes(type)

@@ -15,7 +15,8 @@ import jax
 import jax.numpy as jnp
 
 import anfgrad as ag
-from anfgrad.backend_xla.device import default_device, machine_of
+from anfgrad.backend_xla.device import default_device
+from anfgrad.backend_xla.targets import target_of
 from anfgrad.closed import close
 from anfgrad.passes.pipeline import Context, Stage, optimise
 from benchmarks.command import Command, Report, Row, positive, target
@@ -57,7 +58,7 @@ def compile_random(nodes: int, budgeted: bool) -> Row:
     start = time.perf_counter()
     types = [jax.typeof(x) for x in (batch, *weights)]
     graph = close(lambda x, *weights: step(weights, x), types, "step", only_tracers=False).graph
-    context = Context(machine_of(default_device()))
+    context = Context(target_of(default_device()))
     context.stages.append(Stage("capture", time.perf_counter() - start, graph))
     if budgeted:
         # Room for one activation a layer, where the plain gradient keeps several.

@@ -1,39 +1,21 @@
 """Rough costs of nodes. They only rank choices: measurements have the last word on memory."""
 
 import math
-from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable, Sequence, Set
 
 from anfgrad.ir import ops
-from anfgrad.ir.families import ELEMENTWISE, REDUCTIONS, TRANSCENDENTAL, VIEWS
+from anfgrad.ir.families import ELEMENTWISE, REDUCTIONS, TRANSCENDENTAL
+from anfgrad.ir.fusion import is_free, is_fused, materialised
 from anfgrad.ir.graph import Atom, Graph, Node
+from anfgrad.ir.target import Target
 from anfgrad.ir.types import nbytes, size
 
 # A `while` is costed as if it took this many trips.
 _ASSUMED_TRIPS = 16
 _TRANSCENDENTAL_FLOPS = 16
-# However small a node is, this many cost about as much as one launch.
-_NODES_IN_A_DISPATCH = 64
 _MOVES = frozenset(
     ["concatenate", "stack", "pad", "gather", "dynamic_slice", "dynamic_update_slice"]
 )
-
-
-@dataclass(frozen=True)
-class Machine:
-    """What passes know of a device."""
-
-    platform: str
-    matmul_rate: float  # FLOPs a second.
-    vector_rate: float  # FLOPs a second outside matmuls and convolutions.
-    bandwidth: float  # Bytes a second.
-    keep_price: float  # The seconds that it costs to keep one byte for the backward pass.
-    dispatch: float  # The seconds that it costs to launch one executable.
-    link_rate: float = 1e10  # Bytes a second between devices.
-    bucket_bytes: float = 25 * 2**20  # Of a message that sums gradients across devices.
-    chunk_bytes: float = math.inf  # Larger values are faster in slices, whatever the budget.
-    # On a mesh, the lengths of the axes that are split over devices, which no loop should slice.
-    sharded_lengths: frozenset[int] = frozenset()
 
 
 def total_bytes(atoms: Iterable[Atom]) -> int:
@@ -55,36 +37,51 @@ def matmul_flops(node: Node) -> int:
     return 2 * depth * size(node.outputs[0].type)
 
 
-def is_free(node: Node) -> bool:
-    """Whether XLA folds the node into its readers' indexing."""
-    name = node.op.name
-    return (name in VIEWS and name != "transpose") or name in ("iota", "Zeros", "stop_gradient")
-
-
 class Costs:
-    """Estimated seconds and FLOPs on one machine, memoised for each graph."""
+    """Estimated seconds and FLOPs on one target, memoised for each graph."""
 
-    def __init__(self, machine: Machine) -> None:
-        self.machine = machine
+    def __init__(self, target: Target) -> None:
+        self.target = target
         self._graphs: dict[Graph, tuple[float, float]] = {}
         self._leaves: dict[Hashable, tuple[float, float]] = {}
 
-    def seconds(self, nodes: Iterable[Node]) -> float:
-        return self.of_nodes(nodes)[0]
+    def is_fused(self, node: Node) -> bool:
+        return is_fused(node, self.target.longest_fused_row)
 
-    def of_nodes(self, nodes: Iterable[Node]) -> tuple[float, float]:
+    def materialised(self, nodes: Sequence[Node], outputs: Iterable[Atom]) -> set[Atom]:
+        return materialised(nodes, outputs, self.target.longest_fused_row)
+
+    def seconds(self, nodes: Sequence[Node]) -> float:
+        """Of a run of nodes, whose last gives its result."""
+        return self.of_nodes(nodes, nodes[-1].outputs if nodes else ())[0]
+
+    def of_nodes(self, nodes: Sequence[Node], outputs: Iterable[Atom]) -> tuple[float, float]:
         seconds = flops = 0.0
-        for more_seconds, more_flops in map(self.of_node, nodes):
-            seconds, flops = seconds + more_seconds, flops + more_flops
+        stored = self.materialised(nodes, outputs)
+        for node in nodes:
+            more_seconds, more_flops = self.of_node(node)
+            seconds += more_seconds + self.to_store(node, stored)
+            flops += more_flops
         return seconds, flops
 
     def of_graph(self, graph: Graph) -> tuple[float, float]:
         if graph not in self._graphs:
-            self._graphs[graph] = self.of_nodes(graph.nodes)
+            self._graphs[graph] = self.of_nodes(graph.nodes, graph.outputs)
         return self._graphs[graph]
 
+    def to_store(self, node: Node, stored: Set[Atom]) -> float:
+        """The further seconds that a fused node takes if it ends a kernel, as `stored` says."""
+        if stored.isdisjoint(node.outputs) or not self.is_fused(node):
+            return 0.0
+        target = self.target
+        passes = 0 if node.op.name == "transpose" else target.passes_if_stored
+        return target.kernel_seconds + passes * total_bytes(node.outputs) / target.bandwidth
+
     def of_node(self, node: Node) -> tuple[float, float]:
+        """A fused node is costed as one within a kernel."""
         op = node.op
+        if isinstance(op, ops.Custom) and self.is_fused(node):
+            return self.of_nodes(op.graph.nodes, ())
         if op.graphs:
             seconds, flops = max(map(self.of_graph, op.graphs))
             repeats = getattr(op, "length", _ASSUMED_TRIPS if isinstance(op, ops.While) else 1)
@@ -95,21 +92,24 @@ class Costs:
         key = (op, *[atom.type for atom in node.inputs])
         if key not in self._leaves:
             seconds, flops = (0.0, 0.0) if is_free(node) else self._of_leaf(node)
-            self._leaves[key] = seconds + self.machine.dispatch / _NODES_IN_A_DISPATCH, flops
+            start = 0.0 if self.is_fused(node) else self.target.kernel_seconds
+            self._leaves[key] = start + seconds, flops
         return self._leaves[key]
 
     def _of_leaf(self, node: Node) -> tuple[float, float]:
-        machine, name = self.machine, node.op.name
+        target, name = self.target, node.op.name
         written, elements = total_bytes(node.outputs), sum(size(v.type) for v in node.outputs)
-        if name in ELEMENTWISE:  # It is fused, so it seldom touches memory.
+        if name in ELEMENTWISE:
             flops = elements * (_TRANSCENDENTAL_FLOPS if name in TRANSCENDENTAL else 1)
-            return flops / machine.vector_rate + written / machine.bandwidth / 4, flops
+            moved = target.passes_if_fused * written
+            return flops / target.vector_rate + moved / target.bandwidth, flops
         if name in _MOVES or name == "transpose":
-            return 2 * written / machine.bandwidth, 0.0
-        traffic = (total_bytes(node.inputs) + written) / machine.bandwidth
+            return 2 * written / target.bandwidth, 0.0
+        traffic = (total_bytes(node.inputs) + written) / target.bandwidth
         if flops := matmul_flops(node):
-            return flops / machine.matmul_rate + traffic, flops
+            return flops / target.matmul_rate(node.inputs[0].type.dtype) + traffic, flops
         if name in REDUCTIONS:
-            return traffic, size(node.inputs[0].type)
+            flops = size(node.inputs[0].type)
+            return flops / target.vector_rate if self.is_fused(node) else traffic, flops
         # An opaque kernel, a sort, a factorisation: never cheap.
         return 16 * traffic, 16 * elements

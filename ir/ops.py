@@ -96,6 +96,8 @@ class Call(_OneGraph):
     """A call with no mark is inlined."""
 
     mark: Mark | None = None
+    # The planner's size of slice for the values within, in both passes. None takes the caller's.
+    chunk_bytes: float | None = None
 
     @cached_property
     def features(self) -> frozenset[Hashable]:

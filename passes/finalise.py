@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
+import jax
 from jax import lax
 
 from anfgrad.ir import ops
@@ -15,6 +16,7 @@ from anfgrad.ir.importer import apply, inline_custom
 from anfgrad.ir.types import is_array, is_distributed, size
 from anfgrad.ir.verifier import verify
 from anfgrad.passes.simplify import REWRITES
+from anfgrad.passes.simplify.table import producer
 
 # Past this many element operations, running every branch costs more than a jump does.
 _CHEAP_BRANCHES = 4096
@@ -35,7 +37,7 @@ def drop_mark(builder: Builder, node: Node) -> Sequence[Atom] | None:
     assert isinstance(op, ops.Call)
     if isinstance(op.mark, ops.Keep):
         return builder.inline(op.graph, node.inputs)
-    plain = ops.Call(op.graph, ops.Cell())
+    plain = dataclasses.replace(op, mark=ops.Cell())
     return None if op.mark in (None, plain.mark) else builder.add(node._replace(op=plain))
 
 
@@ -91,8 +93,27 @@ def _identity(atom: Atom) -> object:
     return (atom.type.dtype, atom.scalar.tobytes()) if is_scalar(atom) else atom
 
 
+def compute_before_broadcast(builder: Builder, node: Node) -> Sequence[Atom] | None:
+    """Work on broadcast scalars alone would be shared among layers, as an array in memory."""
+    result, scalars = node.outputs[0].type, []
+    for atom in node.inputs:
+        made = producer(builder, atom, "broadcast_in_dim")
+        scalars.append(made.inputs[0] if made else atom)
+        if scalars[-1].type.shape:
+            return None
+    assert isinstance(node.op, ops.Prim)
+    if not result.shape or is_distributed(result) or node.op.params.get("sharding") is not None:
+        return None
+    scalar = jax.core.ShapedArray(
+        (), result.dtype, result.weak_type, sharding=scalars[0].type.sharding
+    )
+    value = builder.emit(node.op, scalars, [scalar], node.source)
+    return [apply(builder, lax.broadcast, value, node.source, result.shape)]
+
+
 FINAL_REWRITES: Rewrites = {
     **REWRITES,
+    **{name: [*REWRITES.get(name, ()), compute_before_broadcast] for name in ELEMENTWISE},
     ops.Zeros: [fill_zeros],
     ops.Custom: [inline_custom],
     ops.Call: [drop_mark, *REWRITES[ops.Call]],

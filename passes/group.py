@@ -13,6 +13,7 @@ from anfgrad.ir.builder import Builder
 from anfgrad.ir.graph import Atom, Graph, Node, Op, Var
 from anfgrad.ir.types import size
 from anfgrad.passes.extract import as_call
+from anfgrad.passes.narrow import feeding_calls, is_widening_cast
 from anfgrad.passes.order import in_dependency_order
 
 # A value with at most this many elements, such as a step count or a key, belongs to no layer.
@@ -55,8 +56,8 @@ def _repeats_a_call(graph: Graph) -> bool:
 def group_updates(graph: Graph) -> Graph:
     if not _repeats_a_call(graph):
         return graph
-    nodes = _with_own_broadcasts(graph)
-    feeding = _feeding_calls(nodes)
+    nodes = _with_own_expansions(graph)
+    feeding = feeding_calls(nodes)
     key_of = _assign(nodes, feeding, graph.outputs)
     groups: dict[Key, list[Node]] = defaultdict(list)
     read_outside: set[Atom] = set(graph.outputs)
@@ -102,35 +103,30 @@ def _ordered(nodes: list[Node], after_join: list[Node]) -> tuple[Node, ...]:
     return in_dependency_order([*before, *after_join, *after])
 
 
-def _with_own_broadcasts(graph: Graph) -> list[Node]:
-    """Undo the sharing of broadcast scalars, which would tie all layers to one large value."""
-    broadcasts: dict[Atom, Node] = {}
+def _with_own_expansions(graph: Graph) -> list[Node]:
+    """Give each reader its own copy of a broadcast scalar, and of a call's widened result.
+
+    Shared, the first would tie all layers to one large value, and the second would be stored.
+    """
+    expansions: dict[Atom, Node] = {}
     nodes = []
     results = set(graph.outputs)
+    from_calls = {v for node in graph.nodes if isinstance(node.op, ops.Call) for v in node.outputs}
     for node in graph.nodes:
+        is_broadcast = node.op.name == "broadcast_in_dim" and size(node.inputs[0].type) == 1
         if (
-            node.op.name == "broadcast_in_dim"
-            and size(node.inputs[0].type) == 1
+            (is_broadcast or (is_widening_cast(node) and node.inputs[0] in from_calls))
             and node.outputs[0] not in results
-            and broadcasts.keys().isdisjoint(node.inputs)
+            and expansions.keys().isdisjoint(node.inputs)
         ):
-            broadcasts[node.outputs[0]] = node
+            expansions[node.outputs[0]] = node
             continue
-        if not broadcasts.keys().isdisjoint(node.inputs):
-            copies: dict[Atom, Var] = {x: Var(x.type) for x in node.inputs if x in broadcasts}
-            nodes += [broadcasts[x]._replace(outputs=(copy,)) for x, copy in copies.items()]
+        if not expansions.keys().isdisjoint(node.inputs):
+            copies: dict[Atom, Var] = {x: Var(x.type) for x in node.inputs if x in expansions}
+            nodes += [expansions[x]._replace(outputs=(copy,)) for x, copy in copies.items()]
             node = node._replace(inputs=tuple(copies.get(x, x) for x in node.inputs))
         nodes.append(node)
     return nodes
-
-
-def _feeding_calls(nodes: Sequence[Node]) -> set[Atom]:
-    """The values that some call or effect waits for."""
-    feeding: set[Atom] = set()
-    for node in reversed(nodes):
-        if isinstance(node.op, ops.Call) or node.op.effects or not feeding.isdisjoint(node.outputs):
-            feeding.update(node.inputs)
-    return feeding
 
 
 def _assign(nodes: Sequence[Node], feeding: set[Atom], results: Sequence[Atom]) -> list[Key | None]:
@@ -161,7 +157,8 @@ def _assign(nodes: Sequence[Node], feeding: set[Atom], results: Sequence[Atom]) 
             is_free = not op.effects and not op.graphs and feeding.isdisjoint(outputs)
             mine = owners.pop() if len(owners) == 1 and is_free else _NOBODY
             depth = max(joins[x] + (mine != _NOBODY and owner.get(x) != mine) for x in owned)
-            key = (mine, depth) if mine != _NOBODY else None
+            # A cast belongs with its one reader, which may come after a join.
+            key = (mine, depth) if mine != _NOBODY and not is_widening_cast(nodes[i]) else None
             for output in outputs:
                 joins[output] = depth
                 if deciding:
@@ -178,7 +175,7 @@ def _assign(nodes: Sequence[Node], feeding: set[Atom], results: Sequence[Atom]) 
             key_of[i] is None
             and not op.effects
             and not op.graphs
-            and owner.keys().isdisjoint(outputs)
+            and (owner.keys().isdisjoint(outputs) or is_widening_cast(nodes[i]))
         ):
             keys = {key for output in outputs for key in readers[output]}
             key_of[i] = keys.pop() if len(keys) == 1 else None

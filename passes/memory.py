@@ -1,40 +1,18 @@
 """A model of the memory that XLA needs for some nodes. The driver checks it against XLA's own."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from anfgrad.ir import ops
-from anfgrad.ir.cost import is_free, total_bytes
-from anfgrad.ir.families import ELEMENTWISE, TRANSCENDENTAL
+from anfgrad.ir.cost import total_bytes
+from anfgrad.ir.fusion import materialised
 from anfgrad.ir.graph import Atom, Graph, Node
+from anfgrad.ir.target import Target
 from anfgrad.ir.types import nbytes
-
-_ALIASES = frozenset({"reshape", "squeeze", "stop_gradient", "Fence"})
-
-
-def materialised(nodes: Sequence[Node], outputs: Iterable[Atom]) -> set[Atom]:
-    """The values that get a buffer. XLA fuses the others into their readers."""
-    stored: set[Atom] = set()
-    read_whole: set[Atom] = set(outputs)
-    readers: dict[Atom, int] = {}
-    for node in reversed(nodes):
-        name = node.op.name
-        fuses = name in ELEMENTWISE or name == "transpose" or is_free(node)
-        is_read_whole = not read_whole.isdisjoint(node.outputs)
-        if name in _ALIASES:
-            if is_read_whole or name == "Fence":
-                read_whole.update(node.inputs)
-        elif not fuses:
-            stored.update(node.outputs)
-            read_whole.update(node.inputs)
-        elif is_read_whole or (name in TRANSCENDENTAL and readers.get(node.outputs[0], 0) > 1):
-            stored.update(node.outputs)
-        for atom in node.inputs:
-            readers[atom] = readers.get(atom, 0) + 1
-    return stored
 
 
 class MemoryModel:
-    def __init__(self) -> None:
+    def __init__(self, target: Target) -> None:
+        self._longest_row = target.longest_fused_row
         self._graphs: dict[Graph, int] = {}
 
     def of_graph(self, graph: Graph) -> int:
@@ -44,7 +22,7 @@ class MemoryModel:
 
     def peak(self, nodes: Sequence[Node], outputs: Sequence[Atom]) -> int:
         """The most bytes that the nodes hold at once, with their outputs but not their inputs."""
-        stored = materialised(nodes, outputs)
+        stored = materialised(nodes, outputs, self._longest_row)
         end = dict.fromkeys(outputs, len(nodes))
         for i in reversed(range(len(nodes))):
             node, read_at = nodes[i], i

@@ -11,17 +11,20 @@ from dataclasses import dataclass
 from anfgrad.ad.differentiator import Differentiator
 from anfgrad.ad.expand import expand_innermost
 from anfgrad.ir import ops
-from anfgrad.ir.cost import Costs, Machine
+from anfgrad.ir.cost import Costs
 from anfgrad.ir.graph import Graph
+from anfgrad.ir.target import Target
 from anfgrad.ir.verifier import verify
 from anfgrad.passes.chunk import Chunked, chunk
 from anfgrad.passes.closures import lift_closures
 from anfgrad.passes.finalise import finalise, validate
 from anfgrad.passes.group import group_updates, open_lone_calls
 from anfgrad.passes.interfaces import prune, specialise_constants
+from anfgrad.passes.narrow import narrow_results
 from anfgrad.passes.outline import outline, settle_custom_rules
 from anfgrad.passes.parallel import Placement, distribute
 from anfgrad.passes.parallel.layout import Layout
+from anfgrad.passes.products import put_batch_axes_first
 from anfgrad.passes.recompute.min_cut import ResidualChooser
 from anfgrad.passes.recompute.planner import Plan, Planner
 from anfgrad.passes.simplify import REWRITES, simplify
@@ -41,10 +44,12 @@ class Stage:
 class Context:
     """What the passes of one compilation share. `final` is false under an outer JAX transform."""
 
-    def __init__(self, machine: Machine, final: bool = True, layout: Layout | None = None) -> None:
+    def __init__(self, target: Target, final: bool = True, layout: Layout | None = None) -> None:
         self.final, self.layout = final, layout
-        self.costs = Costs(machine)
-        self.differentiator = Differentiator(ResidualChooser(self.costs), REWRITES)
+        self.costs = Costs(target)
+        self.differentiator = Differentiator(
+            ResidualChooser(self.costs), REWRITES, fences_cells=target.needs_strict_fences
+        )
         self.planner = Planner(self.differentiator, self.costs)
         self.stages: list[Stage] = []
         self.start_plan(math.inf)
@@ -69,6 +74,7 @@ OUTLINE = Group(
     {
         "custom_rules": lambda g, _: settle_custom_rules(g),
         "repeats": lambda g, c: outline(g, c.costs),
+        "products": lambda g, c: g if c.costs.target.needs_cpu_forms else put_batch_axes_first(g),
     },
     only_if_final=True,
 )
@@ -95,14 +101,18 @@ OPT_B = Group(
             g,
             c.planner.chunk_bytes(g, c.allowance, c.plan),
             c.chunked.append,
-            c.costs.machine.sharded_lengths,
+            c.costs.target.sharded_lengths,
         ),
         "lift_closures": lambda g, _: lift_closures(g),
     },
 )
 GROUP = Group(
     "group",
-    {"updates": lambda g, _: group_updates(g), "specialise": lambda g, _: specialise_constants(g)},
+    {
+        "narrow_results": lambda g, _: narrow_results(g),
+        "updates": lambda g, _: group_updates(g),
+        "specialise": lambda g, _: specialise_constants(g),
+    },
 )
 PARALLEL = Group("parallel", {"distribute": lambda g, c: distribute(g, c.layout, c.placement)})
 VALIDATE = Group("validate", {"verify": lambda g, _: validate(g)})

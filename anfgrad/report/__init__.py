@@ -42,6 +42,19 @@ class Report:
         self.peak_bytes = program.schedule.peak_bytes
         self.xla_seconds = program.xla_seconds
         self.executables = len({launch.kernel for launch in program.schedule.launches})
+        self.launches = [launch.kernel.executable for launch in program.schedule.launches]
+        self.host_waits = program.schedule.host_waits
+        self.target = program.costs.target.name
+
+    @property
+    def flops(self) -> float:
+        """Of the whole step, over all devices, by our own count."""
+        return self._program.costs.of_graph(self._program.graph)[1]
+
+    @property
+    def model_flops(self) -> float:
+        """`flops`, less what is computed a second time."""
+        return self.flops - self._residuals.rebuilt_flops(self._program.graph)
 
     @property
     def memory(self) -> dict[str, int]:

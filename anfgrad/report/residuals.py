@@ -6,11 +6,11 @@ from collections.abc import Iterable
 
 from anfgrad.findings import is_jax_backward, line_near
 from anfgrad.ir import ops
-from anfgrad.ir.cost import Costs, is_free
+from anfgrad.ir.cost import Costs
+from anfgrad.ir.fusion import is_free
 from anfgrad.ir.graph import Atom, Graph, Node, Var
 from anfgrad.ir.phases import Phase, phase_of
 from anfgrad.ir.types import nbytes
-from anfgrad.passes.memory import materialised
 
 # An amount for each `file:line`.
 ByLine = Counter[str | None]
@@ -24,6 +24,7 @@ class Residuals:
         self.kept_bytes = functools.cache(self._kept_bytes)
         self.rebuilt_bytes = functools.cache(self._rebuilt_bytes)
         self.rebuilt_seconds = functools.cache(self._rebuilt_seconds)
+        self.rebuilt_flops = functools.cache(self._rebuilt_flops)
         self._phases = functools.cache(self._phases_of)
         self._makers = functools.cache(_makers)
 
@@ -77,6 +78,17 @@ class Residuals:
                 found.update(_lifted(Counter([None]), node, seconds))
         return found
 
+    def _rebuilt_flops(self, graph: Graph) -> float:
+        total = 0.0
+        for node in graph.nodes:
+            flops = self._costs.of_node(node)[1]
+            if phase_of(node.source) is Phase.REBUILT:
+                total += flops
+            elif node.op.graphs and flops:
+                inner = max(node.op.graphs, key=self._costs.of_graph)
+                total += flops * self.rebuilt_flops(inner) / self._costs.of_graph(inner)[1]
+        return total
+
     def _handed_on(self, graph: Graph, maker: Phase, readers: Iterable[Phase]) -> set[Atom]:
         phases = self._phases(graph)
         pending = [
@@ -85,7 +97,7 @@ class Residuals:
         if not pending:
             return set()
         made, producers = self.made_in(graph, maker), _producers(graph)
-        stored, seen = materialised(graph.nodes, graph.outputs), set()
+        stored, seen = self._costs.materialised(graph.nodes, graph.outputs), set()
         while pending:
             if (atom := pending.pop()) in made and atom not in seen:
                 seen.add(atom)

@@ -59,7 +59,12 @@ class Section:
 
 def headline(name: str, program: Program, unplanned: Program | None) -> str:
     text = f"{name}: peak memory {show_bytes(program.peak_bytes)}"
-    text += " on each device" if program.distribution else ""
+    target = program.costs.target
+    device = "device" if target.name == "cpu" else target.name
+    if program.distribution:
+        text += f" on each {device}"
+    elif target.name != "cpu":
+        text += f" on one {device}"
     if program.budget == "min":
         text += ", the smallest found"
     elif program.budget is not None:

@@ -15,7 +15,7 @@ from anfgrad.ir.cost import Costs, total_bytes
 from anfgrad.ir.graph import Atom, Graph
 from anfgrad.ir.phases import Phase
 from anfgrad.ir.types import nbytes
-from anfgrad.passes.memory import MemoryModel, materialised
+from anfgrad.passes.memory import MemoryModel
 from anfgrad.report.residuals import Residuals, operands_of
 from anfgrad.report.roles import OTHER, STATE, WEIGHTS
 
@@ -93,8 +93,8 @@ def _held_by_launches(
 
 
 def _modelled_scratch(graph: Graph, costs: Costs, residuals: Residuals) -> list[_Scratch]:
-    nodes, model = graph.nodes, MemoryModel()
-    stored, kept = materialised(nodes, graph.outputs), residuals.kept(graph)
+    nodes, model = graph.nodes, MemoryModel(costs.target)
+    stored, kept = costs.materialised(nodes, graph.outputs), residuals.kept(graph)
     results = set(graph.outputs)
     change = np.zeros((len(nodes) + 1, 2))
     end: dict[Atom, int] = {}

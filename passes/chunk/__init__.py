@@ -4,19 +4,21 @@ It runs after differentiation, on plain primitives, so one mechanism serves the 
 backward pass and inference. Where a loss and its gradient meet, they share one loop.
 """
 
+import dataclasses
+import functools
 import math
 from collections.abc import Callable, Container
 from typing import NamedTuple
 
 from anfgrad.ir import ops
-from anfgrad.ir.builder import Builder, map_graphs, memoised
+from anfgrad.ir.builder import Builder, map_graphs
 from anfgrad.ir.cost import total_bytes
+from anfgrad.ir.fusion import materialised
 from anfgrad.ir.graph import Atom, Graph, Node, Var
 from anfgrad.ir.source import Source
 from anfgrad.ir.types import Type, nbytes
 from anfgrad.passes.chunk.loop import sliced
 from anfgrad.passes.chunk.region import Region, RegionFinder
-from anfgrad.passes.memory import materialised
 from anfgrad.passes.order import in_dependency_order
 
 # Slices thinner than this starve a matmul, unless there is no other axis.
@@ -40,25 +42,30 @@ def chunk(
 ) -> Graph:
     """Slice each intermediate of more than `limit` bytes that can be, at any depth.
 
-    An axis whose length is in `unsliced` stays whole.
+    A call's own `chunk_bytes` is the limit within it. An axis whose length is in `unsliced` stays
+    whole.
     """
 
-    @memoised
-    def rebuild(graph: Graph) -> Graph:
+    @functools.cache
+    def rebuild(graph: Graph, limit: float) -> Graph:
         tried: set[Atom] = set()
         while seed := _largest(graph, limit, tried):
             tried.add(seed)
             graph = _chunk_around(graph, seed, limit, tried, note, unsliced)
         builder = Builder(share=False)
         for node in graph.nodes:
-            op = map_graphs(node.op, rebuild) or node.op
+            op, within = node.op, limit
+            if isinstance(op, ops.Call) and op.chunk_bytes is not None:
+                within = op.chunk_bytes
+                op = dataclasses.replace(op, chunk_bytes=None)
+            op = map_graphs(op, functools.partial(rebuild, limit=within)) or op
             if isinstance(op, ops.Call) and op.mark is None:
                 builder.substitute(node, op.graph)
             else:
                 builder.copy(node, None if op is node.op else op)
         return builder.finish_like(graph)
 
-    return rebuild(graph) if math.isfinite(limit) else graph
+    return rebuild(graph, limit) if math.isfinite(limit) or ops.Call in graph.features else graph
 
 
 def _largest(graph: Graph, limit: float, tried: set[Atom]) -> Var | None:

@@ -10,6 +10,7 @@ from anfgrad.ir.cost import Costs
 from anfgrad.ir.graph import Graph
 from anfgrad.passes.outline.layers import share_repeats, unify_calls
 from anfgrad.passes.outline.slices import merge_slices
+from anfgrad.passes.outline.weights import sink_weight_maps
 
 
 def settle_custom_rules(graph: Graph) -> Graph:
@@ -44,7 +45,7 @@ def outline(graph: Graph, costs: Costs) -> Graph:
                 builder.copy(node)
             else:
                 builder.copy(node, map_graphs(op, under_j if isinstance(op, ops.J) else within))
-        graph = merge_slices(unify_calls(builder.finish_like(graph)))
+        graph = merge_slices(unify_calls(sink_weight_maps(builder.finish_like(graph))))
         return share_repeats(graph, costs, chained_only=not differentiated)
 
     under_j: Callable[[Graph], Graph] = memoised(lambda inner: rebuild(inner, under_j, True))

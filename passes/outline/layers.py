@@ -22,8 +22,8 @@ from anfgrad.passes.outline.roll import roll
 # Fewer nodes than this compile at once anyway.
 _FEWEST_SPARED_NODES = 24
 _FEWEST_TRIPS = 8
-# A loop of small steps runs slower than the same steps unrolled, so it must spare XLA this many.
-_FEWEST_ROLLED_NODES = 128
+# Where the back end puts several calls in a launch, a cell need only be this many kernels long.
+_SHORTEST_BUNDLED_CELL = 8
 # A time step is rolled until it is this many launches long, since its weights need no stacking.
 _LONGEST_TIME_STEP = 8
 
@@ -79,6 +79,12 @@ class _Finder:
     def __init__(self, graph: Graph, costs: Costs, chained_only: bool) -> None:
         self.graph, self.costs, self.chained_only = graph, costs, chained_only
         self.liveness = Liveness(graph)
+        target = costs.target
+        self.shortest_cell = target.launch_seconds
+        if target.launches_overlap_work:
+            self.shortest_cell = min(
+                self.shortest_cell, _SHORTEST_BUNDLED_CELL * target.kernel_seconds
+            )
 
     def symbols(self) -> np.ndarray:
         """What follows a gradient is the optimizer, which `group` shares. It matches nothing."""
@@ -114,11 +120,10 @@ class _Finder:
     def calls(self, start: int, period: int, count: int) -> list[Node]:
         nodes, last_read = self.graph.nodes, self.liveness.last_read
         first = nodes[start : start + period]
-        in_cells = self.costs.seconds(node for node in first if isinstance(node.op, ops.Call))
+        in_cells = self.costs.seconds([node for node in first if isinstance(node.op, ops.Call)])
         seconds = self.costs.seconds(first)
-        is_small = seconds < self.costs.machine.dispatch
-        if in_cells > seconds / 2 >= self.costs.machine.dispatch / 2 or (
-            is_small and (count < _FEWEST_TRIPS or count * period < _FEWEST_ROLLED_NODES)
+        if in_cells > seconds / 2 >= self.shortest_cell / 2 or (
+            seconds < self.shortest_cell and not self.is_long(count, period)
         ):
             return []
         if self.chained_only and not _feeds(first, nodes[start + period : start + 2 * period]):
@@ -145,17 +150,24 @@ class _Finder:
             for at in starts
         ]
 
+    def is_long(self, count: int, period: int) -> bool:
+        """Whether so many copies are worth a loop."""
+        return count >= _FEWEST_TRIPS and count * period >= self.costs.target.fewest_rolled_nodes
+
     def emit(self, builder: Builder, start: int, period: int, calls: Sequence[Node]) -> None:
-        nodes, dispatch = self.graph.nodes, self.costs.machine.dispatch
+        nodes = self.graph.nodes
         counts = Counter(call.op for call in calls)
         for op, same in itertools.groupby(calls, lambda call: call.op):
             run = list(same)
             stop = start + period * len(run)
             seconds = self.costs.seconds(nodes[start : start + period])
-            longest = dispatch * (_LONGEST_TIME_STEP if _reuses_weights(run) else 1)
-            rolls = len(run) >= _FEWEST_TRIPS and seconds < longest
+            longest = self.shortest_cell
+            if _reuses_weights(run):
+                longest = self.costs.target.launch_seconds * _LONGEST_TIME_STEP
+            rolls = self.is_long(len(run), period) and seconds < longest
             if not (rolls and roll(builder, run, set(self.liveness.exported(start, stop)))):
-                for node in run if counts[op] > 1 and seconds >= dispatch else nodes[start:stop]:
+                is_cell = counts[op] > 1 and seconds >= self.shortest_cell
+                for node in run if is_cell else nodes[start:stop]:
                     builder.copy(node, op if node.op == op else None)
             start = stop
 

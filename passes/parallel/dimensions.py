@@ -10,6 +10,8 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from jax.typing import DTypeLike
+
 from anfgrad.ir import ops
 from anfgrad.ir.cost import matmul_flops, total_bytes
 from anfgrad.ir.families import is_barrier
@@ -23,6 +25,7 @@ class Matmul(NamedTuple):
     summed: tuple[int, ...]
     flops: float
     result_bytes: float
+    dtype: DTypeLike  # Of its operands.
 
 
 def _long_axes(places: Iterable[tuple[Atom, int | None]]) -> list[tuple[Atom, int]]:
@@ -66,8 +69,8 @@ class Dimensions:
     def matmuls(self) -> list[Matmul]:
         """Those at any depth, with the costs of all of their trips."""
         return [
-            Matmul(tuple(map(self._find, kept)), tuple(map(self._find, summed)), *costs)
-            for kept, summed, *costs in self._matmuls
+            m._replace(kept=tuple(map(self._find, m.kept)), summed=tuple(map(self._find, m.summed)))
+            for m in self._matmuls
         ]
 
     def within(self, node: Node, index: int) -> tuple[Dimensions, dict[int, int]]:
@@ -120,8 +123,9 @@ class Dimensions:
                 self._join(*axes)
                 summed += axes[:1] if link.output is None else []
         if flops := matmul_flops(node):
-            result = self.of(node.outputs[0])
-            self._matmuls.append(Matmul(result, tuple(summed), flops, total_bytes(node.outputs)))
+            result, dtype = self.of(node.outputs[0]), node.inputs[0].type.dtype
+            size = total_bytes(node.outputs)
+            self._matmuls.append(Matmul(result, tuple(summed), flops, size, dtype))
 
     def _enter(self, node: Node, index: int) -> None:
         op, graph = node.op, node.op.graphs[index]
@@ -149,8 +153,8 @@ class Dimensions:
             self._tie(axes, rows)
         trips = getattr(op, "length", 1)
         self._matmuls += [
-            Matmul(here(kept), here(summed), flops * trips, size * trips)
-            for kept, summed, flops, size in inner.matmuls
+            Matmul(here(kept), here(summed), flops * trips, size * trips, dtype)
+            for kept, summed, flops, size, dtype in inner.matmuls
         ]
 
     def _reshape(self, old: Atom, new: Atom) -> None:

@@ -8,8 +8,8 @@ from functools import cached_property
 
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from anfgrad.ir.cost import Machine
 from anfgrad.ir.graph import Atom
+from anfgrad.ir.target import Target
 from anfgrad.ir.types import is_array, is_differentiable, nbytes
 from anfgrad.passes.parallel.dimensions import Dimensions, Matmul
 
@@ -211,15 +211,16 @@ def _feature_dimensions(
 
 
 def estimated_seconds(
-    layout: Layout, dimensions: Dimensions, whole_seconds: float, machine: Machine
+    layout: Layout, dimensions: Dimensions, whole_seconds: float, target: Target
 ) -> float:
     """Compute and communication on each device, for a step that takes `whole_seconds` on one."""
     strategy, split = layout.strategy, layout.split_dimensions(dimensions)
     shards, parts = strategy.count(strategy.batch), strategy.count(strategy.tensor)
-    flops = own_flops = sent = 0.0
+    seconds = own_seconds = sent = 0.0
     for matmul in dimensions.matmuls:
         names = {name for d in (*matmul.kept, *matmul.summed) for name in split.get(d, ())}
-        flops, own_flops = flops + matmul.flops, own_flops + matmul.flops / strategy.count(names)
+        whole = matmul.flops / target.matmul_rate(matmul.dtype)
+        seconds, own_seconds = seconds + whole, own_seconds + whole / strategy.count(names)
         if any(split.get(d, strategy.batch) != strategy.batch for d in matmul.summed):
             sent += 2 * (1 - 1 / parts) * matmul.result_bytes / shards
     # Values over the same dimensions are one weight and its optimizer state.
@@ -233,5 +234,5 @@ def estimated_seconds(
         own = nbytes(atom.type) / strategy.count(set(on_tensor).intersection(strategy.tensor))
         # Reducing a gradient passes it round the ring twice. Gathering for each pass adds one.
         sent += (2 + layout.is_gathered(atom)) * (1 - 1 / shards) * own
-    elsewhere = max(0, whole_seconds - flops / machine.matmul_rate) * layout.share_of_activations
-    return own_flops / machine.matmul_rate + elsewhere + sent / machine.link_rate
+    elsewhere = max(0, whole_seconds - seconds) * layout.share_of_activations
+    return own_seconds + elsewhere + sent / target.link_rate

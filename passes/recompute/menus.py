@@ -1,6 +1,7 @@
 """The ways to run one segment, each with the bytes that it keeps, its peak and its time."""
 
 import functools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ _PRICE_STEPS = (0.5, 2.0)
 class Choice(NamedTuple):
     depth: Depth
     mark: ops.Mark | None  # None runs the backward pass straight after the forward, unfenced.
+    chunk_bytes: float = math.inf
 
 
 class Estimate(NamedTuple):
@@ -38,11 +40,27 @@ class Menus:
 
     def __init__(self, differentiator: Differentiator, costs: Costs) -> None:
         self._differentiator, self._costs = differentiator, costs
-        self._memory = MemoryModel()
+        self._memory = MemoryModel(costs.target)
         self._cuts = functools.cache(self._all_cuts)
-        self.estimates = functools.cache(self._estimates)
+        self._at_size = functools.cache(self._estimates_at_size)
 
-    def _estimates(
+    def estimates(
+        self,
+        op: ops.Call,
+        active: Flags,
+        seeds: Flows,
+        is_last: bool,
+        chunk_sizes: tuple[float, ...],
+        any_size: bool,
+    ) -> list[Estimate]:
+        """With `any_size`, the ways that only trade time for memory are left out."""
+        found: dict[tuple[object, ...], Estimate] = {}
+        for size in sorted(chunk_sizes):  # Of the sizes that make no difference, the least stays.
+            for estimate in self._at_size(op, active, seeds, is_last, size, any_size):
+                found.setdefault((*estimate.choice[:2], *estimate[1:]), estimate)
+        return list(found.values())
+
+    def _estimates_at_size(
         self,
         op: ops.Call,
         active: Flags,
@@ -51,7 +69,6 @@ class Menus:
         chunk_bytes: float,
         any_size: bool,
     ) -> list[Estimate]:
-        """With `any_size`, the ways that only trade time for memory are left out."""
         cuts = self._cuts(op, active, seeds, any_size)
         found = [self._estimate(*cut, chunk_bytes) for cut in cuts]
         if is_last and isinstance(op.mark, ops.Cell):
@@ -60,7 +77,9 @@ class Menus:
             whole = self._run(nodes, (*joint.outputs, *joint.gradients), chunk_bytes)
             working, seconds, flops = whole
             inputs = frozenset(range(len(joint.params)))
-            found.insert(0, Estimate(Choice(Depth(), None), 0, inputs, working, seconds, flops))
+            found.insert(
+                0, Estimate(Choice(Depth(), None, chunk_bytes), 0, inputs, working, seconds, flops)
+            )
         return found
 
     def _all_cuts(
@@ -70,11 +89,13 @@ class Menus:
         if isinstance(op.mark, ops.Keep):
             return list(self._cuts_at(op.graph, active, seeds, Depth(), [op.mark]))
         made = max(1, sum(total_bytes(n.outputs) for g in op.graph.walk() for n in g.nodes))
-        price = max(self._costs.machine.keep_price, 3 * self._costs.of_graph(op.graph)[0] / made)
-        marks: list[ops.Mark] = [op.mark]
+        price = max(self._costs.target.keep_price, 3 * self._costs.of_graph(op.graph)[0] / made)
+        # With its price written out, a cell is fenced on any target, so the plan holds.
+        is_open = op.mark == ops.Cell()
+        marks: list[ops.Mark] = [ops.Cell(self._costs.target.keep_price) if is_open else op.mark]
         if isinstance(op.mark, ops.Cell) and not any_size:
             marks += [*(ops.Cell(step * price) for step in _PRICE_STEPS), ops.Recompute()]
-        tried = depths(op.graph, 4 * self._costs.machine.keep_price)
+        tried = depths(op.graph, 4 * self._costs.target.keep_price)
         distinct = {deepen(op.graph, depth): depth for depth in tried}
         return [
             cut
@@ -111,22 +132,29 @@ class Menus:
         second = self._run(backward, joint.gradients, chunk_bytes)
         kept = total_bytes(own)
         working = max(first[0], kept + total_bytes(joint.cotangents) + second[0])
-        seconds = first[1] + second[1] + kept * self._costs.machine.keep_price
-        return Estimate(choice, kept, inputs, working, seconds, first[2] + second[2])
+        seconds = first[1] + second[1] + kept * self._costs.target.keep_price
+        return Estimate(
+            choice._replace(chunk_bytes=chunk_bytes),
+            kept,
+            inputs,
+            working,
+            seconds,
+            first[2] + second[2],
+        )
 
     def _run(
         self, nodes: tuple[Node, ...], outputs: tuple[Atom, ...], chunk_bytes: float
     ) -> tuple[int, float, float]:
         """Peak bytes, seconds and FLOPs."""
-        if chunk_bytes < float("inf") and largest_value(nodes) > chunk_bytes:
+        if largest_value(nodes) > chunk_bytes:
             graph = Graph(free_vars(nodes, outputs), nodes, outputs)
             graph = chunk(
                 without_custom_rules(graph),
                 chunk_bytes,
-                unsliced=self._costs.machine.sharded_lengths,
+                unsliced=self._costs.target.sharded_lengths,
             )
             nodes, outputs = graph.nodes, graph.outputs
-        return self._memory.peak(nodes, outputs), *self._costs.of_nodes(nodes)
+        return self._memory.peak(nodes, outputs), *self._costs.of_nodes(nodes, outputs)
 
 
 def largest_value(nodes: tuple[Node, ...]) -> int:

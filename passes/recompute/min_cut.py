@@ -13,9 +13,11 @@ from scipy.sparse import csgraph, csr_array
 from anfgrad.ad.cut import can_rebuild
 from anfgrad.ad.kgraph import Joint
 from anfgrad.ir import ops
-from anfgrad.ir.cost import Costs, is_free
+from anfgrad.ir.cost import Costs
+from anfgrad.ir.families import REDUCTIONS
+from anfgrad.ir.fusion import is_free
 from anfgrad.ir.graph import Atom, Var, free_vars
-from anfgrad.ir.types import TOKEN, nbytes
+from anfgrad.ir.types import TOKEN, nbytes, size
 
 _SOURCE, _SINK = 0, 1
 # SciPy's capacities are int32, so all finite ones together are scaled to stay below this.
@@ -37,8 +39,33 @@ class ResidualChooser:
             return [i for i, node in enumerate(forward) if is_free(node)]
         if isinstance(mark, ops.Recompute):
             return [i for i, node in enumerate(forward) if can_rebuild(node.op)]
-        price = self._costs.machine.keep_price if mark.price is None else mark.price
+        price = self._costs.target.keep_price if mark.price is None else mark.price
         return _min_cut(joint, self._costs, price, loop)
+
+
+def _seconds_to_export(joint: Joint, costs: Costs, *, stacked: bool) -> dict[Atom, float]:
+    """What it adds to the forward pass to keep a value, where that is more than nothing.
+
+    One that would get no buffer is written. If it is a statistic of rows, such as a softmax's sums,
+    it also takes a kernel of its own that reads those rows again. A loop's values are all written
+    to their stacks, each by its own kernel.
+    """
+    target, stored = costs.target, costs.materialised(joint.forward, joint.outputs)
+    rows: dict[Atom, int] = {}  # For a statistic, the bytes that it sums up.
+    for node in filter(costs.is_fused, joint.forward):
+        for var in set(node.outputs) - stored:
+            alike = (rows.get(x, 0) for x in node.inputs if size(x.type) == size(var.type))
+            is_reduction = node.op.name in REDUCTIONS
+            rows[var] = nbytes(node.inputs[0].type) if is_reduction else max(alike, default=0)
+    if stacked:
+        made = (v for node in joint.forward for v in node.outputs)
+        rows = dict.fromkeys((*joint.params, *made), 0) | rows
+    writes = target.passes_if_stored / 2  # Its operands are read in any case.
+    return {
+        var: (writes * nbytes(var.type) + reread) / target.bandwidth
+        + target.kernel_seconds * bool(reread or stacked)
+        for var, reread in rows.items()
+    }
 
 
 def _min_cut(joint: Joint, costs: Costs, price: float, loop: ops.Scan | None) -> list[int]:
@@ -48,11 +75,16 @@ def _min_cut(joint: Joint, costs: Costs, price: float, loop: ops.Scan | None) ->
     read_backward = dict.fromkeys(free_vars(joint.backward, joint.gradients))
     edges: list[tuple[int, int, float]] = []
 
+    to_keep: dict[Atom, float] = {}
+    to_export = _seconds_to_export(joint, costs, stacked=loop is not None)
+    # A rebuilt value has to be stored after all, if a kernel of the backward pass reads it whole.
+    fused = [node for node in joint.forward if costs.is_fused(node)]
+    stored_if_rebuilt = costs.materialised((*fused, *joint.backward), joint.gradients)
+
     def value(var: Var, producer: int, share: float) -> None:
         vertex[var] = first_value + len(vertex)
-        edges.append(
-            (producer, vertex[var], share * price * (nbytes(var.type) + _BYTES_FOR_A_BUFFER))
-        )
+        to_keep[var] = price * (nbytes(var.type) + _BYTES_FOR_A_BUFFER) + to_export.get(var, 0)
+        edges.append((producer, vertex[var], share * to_keep[var]))
 
     # A call's inputs exist anyway, and whatever follows it may well keep its outputs. A loop must
     # stack its carry, but never what is the same on every trip.
@@ -67,7 +99,8 @@ def _min_cut(joint: Joint, costs: Costs, price: float, loop: ops.Scan | None) ->
         elif loop and invariant.issuperset(variables):
             invariant.update(node.outputs)
         else:
-            edges.append((_SOURCE, at, costs.of_node(node)[0]))
+            seconds = costs.of_node(node)[0] + costs.to_store(node, stored_if_rebuilt)
+            edges.append((_SOURCE, at, seconds))
         edges += [(vertex[var], at, np.inf) for var in set(variables) if var in vertex]
         if node.op.name in _FOUND_BY_EQUALITY and node.outputs[0] in read_backward:
             edges += [(at, made_at[var], np.inf) for var in variables if var in made_at]
@@ -81,7 +114,7 @@ def _min_cut(joint: Joint, costs: Costs, price: float, loop: ops.Scan | None) ->
     edges += [(vertex[var], _SINK, np.inf) for var in needed]
 
     tails, heads, weights = map(np.array, zip(*edges, strict=True))
-    keep_all = price * sum(nbytes(var.type) + _BYTES_FOR_A_BUFFER for var in needed)
+    keep_all = sum(to_keep[var] for var in needed)
     capacities = np.minimum(np.ceil(weights * (_INFINITE / 4 / keep_all)), _INFINITE)
     count = first_value + len(vertex)
     ends = (tails.astype(np.int32), heads.astype(np.int32))

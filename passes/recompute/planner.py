@@ -6,7 +6,8 @@ The marks then decide how `ad` cuts each segment's K graph.
 import dataclasses
 import itertools
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from anfgrad.ad.custom import j_inputs
@@ -16,12 +17,12 @@ from anfgrad.ad.kgraph import unmasked
 from anfgrad.ir import ops
 from anfgrad.ir.builder import Builder
 from anfgrad.ir.cost import Costs, total_bytes
-from anfgrad.ir.graph import Atom, Graph, Node, Var
+from anfgrad.ir.graph import Atom, Graph, Node
 from anfgrad.passes.extract import Liveness, as_call
 from anfgrad.passes.group import open_lone_calls
 from anfgrad.passes.recompute.chain import Chain, Option, Segment, peak_of, seconds_of
 from anfgrad.passes.recompute.loops import deepen, with_mark
-from anfgrad.passes.recompute.menus import Choice, Menus, largest_value
+from anfgrad.passes.recompute.menus import Choice, Estimate, Menus, largest_value
 from anfgrad.passes.recompute.segments import boundaries
 
 # No plan may take more than this many times the FLOPs of the fastest.
@@ -30,6 +31,8 @@ MOST_FLOPS = 4.0
 _CHUNK_SHARES = (1 / 8, 1 / 32)
 _SMALLEST_CHUNK = 2**14
 _MOST_SLICES = 256
+# The sizes of slice on a menu, and whether memory is no object.
+_Way = tuple[tuple[float, ...], bool]
 
 
 @dataclass
@@ -37,7 +40,7 @@ class Plan:
     """What the planner expects of the marks that it placed."""
 
     peak: float = 0.0  # The gradient's working bytes, by the model.
-    chunk_bytes: float = math.inf
+    chunk_bytes: float = math.inf  # Outside the calls that have a size of their own.
     is_fastest: bool = True
     is_smallest: bool = True
     gradients: int = 0
@@ -51,8 +54,11 @@ class Planner:
         self.menus = Menus(differentiator, costs)
         self._problems: dict[tuple[Graph, tuple[int, ...], tuple[int, ...]], _Problem] = {}
 
-    def plan(self, graph: Graph, allowance: float, plan: Plan) -> Graph:
-        """An allowance of zero asks for the smallest plan. `plan` is updated."""
+    def plan(self, graph: Graph, allowance: float, plan: Plan, lanes: int = 1) -> Graph:
+        """An allowance of zero asks for the smallest plan. `plan` is updated.
+
+        Under a `vmap`, the graph and the allowance are those of one of its `lanes`.
+        """
         if ops.J not in graph.features:
             return graph
         builder = Builder(share=False)
@@ -65,23 +71,24 @@ class Planner:
                 key = (op.graph, op.wrt, op.seeded)
                 if key not in self._problems:
                     self._problems[key] = _Problem(op, self)
-                op = op.with_graphs([self._problems[key].solve(allowance, plan)])
+                op = op.with_graphs([self._problems[key].solve(allowance, plan, lanes)])
             elif isinstance(op, ops.Batched):
-                each = Plan()
-                op = op.with_graphs([self.plan(op.graph, allowance / op.length, each)])
-                _merge(plan, each, op.length)
+                each = allowance / op.length
+                op = op.with_graphs([self.plan(op.graph, each, plan, lanes * op.length)])
             elif ops.J in op.features:
-                op = op.with_graphs([self.plan(inner, allowance, plan) for inner in op.graphs])
+                op = op.with_graphs(
+                    [self.plan(inner, allowance, plan, lanes) for inner in op.graphs]
+                )
             builder.copy(node, op)
         return builder.finish_like(graph)
 
     def _is_faster_if_planned(self, graph: Graph) -> bool:
         """Where memory is slow enough for slices to pay, so does recomputing cheap values."""
-        return _made_bytes(graph) > 8 * self.costs.machine.chunk_bytes
+        return _made_bytes(graph) > 8 * self.costs.target.chunk_bytes
 
     def chunk_bytes(self, graph: Graph, allowance: float, plan: Plan) -> float:
-        """The size of slices. For a step with no gradient of ours, they are the whole plan."""
-        default = self.costs.machine.chunk_bytes
+        """The size of slices outside planned calls. With no gradient of ours, it is the plan."""
+        default = self.costs.target.chunk_bytes
         if not plan.gradients and allowance < math.inf:
             largest = largest_value(graph.nodes)
             least = max(largest / _MOST_SLICES, _SMALLEST_CHUNK)
@@ -100,9 +107,9 @@ def _made_bytes(graph: Graph) -> int:
     )
 
 
-def _merge(plan: Plan, other: Plan, copies: int = 1) -> None:
-    plan.peak = max(plan.peak, other.peak * copies)
-    plan.chunk_bytes = min(plan.chunk_bytes, other.chunk_bytes * copies)
+def _merge(plan: Plan, other: Plan, lanes: int) -> None:
+    plan.peak = max(plan.peak, other.peak * lanes)
+    plan.chunk_bytes = min(plan.chunk_bytes, other.chunk_bytes * lanes)
     plan.is_fastest &= other.is_fastest
     plan.is_smallest &= other.is_smallest
     plan.gradients += other.gradients
@@ -112,7 +119,7 @@ class _Problem:
     """One `J`, with each way to cut it into segments."""
 
     def __init__(self, op: ops.J, planner: Planner) -> None:
-        self.default = planner.costs.machine.chunk_bytes
+        self.default = planner.costs.target.chunk_bytes
         graph = open_lone_calls(op.graph)
         active = planner.differentiator.activity.values(graph, j_inputs(op))
         useful: set[Atom] = {graph.outputs[i] for i in op.seeded}
@@ -123,42 +130,56 @@ class _Problem:
         self.layouts = [_Segments(graph, each, active, useful, planner) for each in cuts]
         self.largest = largest_value(graph.nodes)
 
-    def solve(self, allowance: float, plan: Plan) -> Graph:
-        default = self.default
+    def solve(self, allowance: float, plan: Plan, lanes: int) -> Graph:
+        default = (self.default,)
         # The last layout leaves the largest values inside segments, where they can be chunked.
-        first = self.layouts[-1 if self.largest > default else 0]
+        first = self.layouts[-1 if self.largest > self.default else 0]
         fastest = first.chain(default, allowance == math.inf).fastest
         if peak_of(fastest) <= allowance:
-            _merge(plan, Plan(peak_of(fastest), default, True, False, 1))
-            return first.rebuilt(fastest)
+            _merge(plan, Plan(peak_of(fastest), self.default, True, False, 1), lanes)
+            return first.rebuilt(fastest, lanes)
         most_flops = MOST_FLOPS * sum(option.flops for option in fastest)
         least = min(layout.chain(default).least_peak() for layout in self.layouts)
-        ways = self._ways(allowance or least / 4)
+        sizes = self._chunk_sizes(allowance or least / 4)
         limit, is_smallest = allowance, False
         while True:
             found = [
-                (seconds_of(options), -size, layout, options)
-                for layout, size in ways
-                if (options := layout.chain(size).fastest_within(limit)) is not None
+                (layout, options)
+                for layout in self.layouts
+                if (options := layout.chain(sizes).fastest_within(limit)) is not None
                 and sum(option.flops for option in options) <= most_flops
             ]
             if found:
                 break
             if not is_smallest:
-                ways, is_smallest = self._ways(least / 4), True
-                limit = min(layout.chain(size).least_peak() for layout, size in ways)
+                sizes, is_smallest = self._chunk_sizes(least / 4), True
+                limit = min(layout.chain(sizes).least_peak() for layout in self.layouts)
             limit = limit * 1.03 + 1
-        _, size, layout, options = min(found, key=lambda entry: entry[:2])
-        _merge(plan, Plan(peak_of(options), -size, False, is_smallest, 1))
-        return layout.rebuilt(options)
+        layout, options = min(found, key=lambda entry: seconds_of(entry[1]))
+        # A segment that is no call takes the size of the graph around it.
+        choices = list(_choices(options))
+        inlined = [choice for choice in choices if not _stays_a_call(choice.mark)]
+        size = min(
+            choice.chunk_bytes for choice in (choices if is_smallest else inlined or choices)
+        )
+        _merge(plan, Plan(peak_of(options), size, False, is_smallest, 1), lanes)
+        return layout.rebuilt(options, lanes)
 
-    def _ways(self, allowance: float) -> list[tuple["_Segments", float]]:
-        """Each layout, with each size of slice that is worth trying."""
+    def _chunk_sizes(self, allowance: float) -> tuple[float, ...]:
+        """Those that are worth trying. Each segment picks its own."""
         sizes = {
             2 ** math.floor(math.log2(max(allowance * s, _SMALLEST_CHUNK))) for s in _CHUNK_SHARES
         }
-        smaller = sorted(size for size in sizes if size < min(self.largest, self.default))
-        return list(itertools.product(self.layouts, [self.default, *smaller]))
+        return (*sorted(n for n in sizes if n < min(self.largest, self.default)), self.default)
+
+
+def _choices(options: Sequence[Option]) -> Iterator[Choice]:
+    for option in options:
+        yield from _choices(option.nested) if option.nested else [option.choice]
+
+
+def _stays_a_call(mark: ops.Mark | None) -> bool:
+    return isinstance(mark, ops.Cell) or mark == ops.Recompute()
 
 
 class _Segments:
@@ -179,43 +200,58 @@ class _Segments:
             with_mark(graph.nodes[start:stop], self.liveness.exported(start, stop), ops.Cell())
             for start, stop in itertools.pairwise(cuts)
         ]
-        self._chains: dict[tuple[float, bool], Chain] = {}
+        self._chains: dict[_Way, Chain] = {}
 
-    def chain(self, chunk_bytes: float, any_size: bool = False) -> Chain:
-        if (way := (chunk_bytes, any_size)) not in self._chains:
+    def chain(self, chunk_sizes: tuple[float, ...], any_size: bool = False) -> Chain:
+        if (way := (chunk_sizes, any_size)) not in self._chains:
             crossing = self.liveness.crossing()
-            held: set[Atom] = {*self.graph.params}
-            segments = []
-            for i, call in enumerate(self.calls):
-                fresh = [isinstance(x, Var) and x not in held for x in call.inputs]
-                held.update(call.inputs)
-                segments.append(self._segment(i, call, fresh, crossing[self.cuts[i]], way))
+            menus = [self._estimates(call, way) for call in self.calls]
+            # An input is charged to the first segment that may keep it; parameters exist anyway.
+            keepers: dict[Atom, list[int]] = defaultdict(list)
+            for i, (call, menu) in enumerate(zip(self.calls, menus, strict=True)):
+                for j in {j for estimate in menu for j in estimate.kept_inputs}:
+                    keepers[call.inputs[j]].append(i)
+            for x in keepers.keys() & {*self.graph.params, *self.graph.arrays}:
+                del keepers[x]
+            segments = [
+                self._segment(i, menu, keepers, crossing[self.cuts[i]])
+                for i, menu in enumerate(menus)
+            ]
             self._chains[way] = Chain(segments)
         return self._chains[way]
 
-    def _segment(
-        self, i: int, call: Node, is_new: Sequence[bool], entering: float, way: tuple[float, bool]
-    ) -> Segment:
+    def _estimates(self, call: Node, way: _Way) -> list[Estimate]:
+        assert isinstance(call.op, ops.Call)
         active = tuple(atom in self.active for atom in call.inputs)
         seeds = unmasked(v in self.active and v in self.useful for v in call.outputs)
-        is_last = i == len(self.calls) - 1
-        menu = []
-        for e in self.planner.menus.estimates(call.op, active, seeds, is_last, *way):
-            # An input is charged to the first segment that reads it; parameters exist anyway.
-            kept = e.kept + total_bytes(call.inputs[j] for j in e.kept_inputs if is_new[j])
+        return self.planner.menus.estimates(call.op, active, seeds, call is self.calls[-1], *way)
+
+    def _segment(
+        self,
+        i: int,
+        estimates: Sequence[Estimate],
+        keepers: Mapping[Atom, list[int]],
+        entering: float,
+    ) -> Segment:
+        call, menu = self.calls[i], []
+        own = {j: x for j, x in enumerate(call.inputs) if x in keepers and keepers[x][0] == i}
+        for e in estimates:
+            # What a later segment may keep too is counted whichever way this one runs.
+            inputs = {x for j, x in own.items() if j in e.kept_inputs or keepers[x][-1] > i}
+            kept = e.kept + total_bytes(inputs)
             peak = max(kept, entering + e.working)
             menu.append(Option(i, i + 1, kept, peak, e.seconds, e.flops, e.choice))
         return Segment(menu, entering, *self.planner.costs.of_node(call))
 
-    def rebuilt(self, options: Sequence[Option]) -> Graph:
-        return dataclasses.replace(self.graph, nodes=tuple(self._nodes(options)))
+    def rebuilt(self, options: Sequence[Option], lanes: int) -> Graph:
+        return dataclasses.replace(self.graph, nodes=tuple(self._nodes(options, lanes)))
 
-    def _nodes(self, options: Sequence[Option]) -> list[Node]:
+    def _nodes(self, options: Sequence[Option], lanes: int) -> list[Node]:
         nodes = []
         for option in options:
             span = self.cuts[option.start], self.cuts[option.stop]
             if option.nested:
-                inner = self._nodes(option.nested)
+                inner = self._nodes(option.nested, lanes)
                 nodes.append(as_call(inner, self.liveness.exported(*span), "nest", ops.Recompute()))
                 continue
             choice: Choice = option.choice
@@ -223,7 +259,7 @@ class _Segments:
             if choice.mark is None:
                 nodes += self.graph.nodes[slice(*span)]
             else:
-                nodes.append(
-                    call._replace(op=ops.Call(deepen(call.op.graphs[0], choice.depth), choice.mark))
-                )
+                graph = deepen(call.op.graphs[0], choice.depth)
+                size = min(choice.chunk_bytes * lanes, self.planner.costs.target.chunk_bytes)
+                nodes.append(call._replace(op=ops.Call(graph, choice.mark, size)))
         return nodes

@@ -10,7 +10,8 @@ import pytest
 from jax import lax
 
 import anfgrad as ag
-from anfgrad.backend_xla.device import default_device, machine_of
+from anfgrad.backend_xla.device import default_device
+from anfgrad.backend_xla.targets import target_of
 from anfgrad.ir import ops
 from anfgrad.ir.builder import Builder, rewrite, specialise
 from anfgrad.ir.errors import InvalidGraphError
@@ -131,7 +132,7 @@ def test_chain_of_100_000_nodes_meets_no_recursion_limit(monkeypatch):
         last = builder.emit(SIN, last, [SCALAR], None)
     j = ops.J(builder.finish(params, last, "chain"), wrt=(0,), seeded=(0,))
     graph = single_node(j, [SCALAR] * 2, [SCALAR] * 2, None)
-    optimised = optimise(graph, Context(machine_of(default_device())))
+    optimised = optimise(graph, Context(target_of(default_device())))
 
     def count(graph, op):
         return sum((n.op is op) + sum(count(g, op) for g in n.op.graphs) for n in graph.nodes)

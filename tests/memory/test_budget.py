@@ -96,7 +96,9 @@ def test_a_deep_schedule_keeps_less_than_each_layers_input():
     weights, x = layers(1) * 48, rows()
     with cheap_launches():
         report = assert_fits(lambda system: system.grad(stack, 1), (weights, x), 0.1)
-    assert len(launches(report)) > 48
+    assert (
+        len(launches(report)) > 48 // 4
+    )  # A run of layers that is rebuilt together is one launch.
     assert report.memory["activations"] < 48 * x.nbytes
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import pytest
 
 from anfgrad.ad.kgraph import Flow
-from anfgrad.backend_xla.device import machine_of
+from anfgrad.backend_xla.targets import target_of
 from anfgrad.ir import ops
 from anfgrad.ir.cost import total_bytes
 from anfgrad.ir.graph import free_vars
@@ -45,7 +45,7 @@ def small_function(rng, length):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_a_cut_costs_within_a_tenth_of_the_best_set_of_nodes_to_rebuild(seed):
-    rng, context = random.Random(seed), Context(machine_of(jax.devices()[0]))
+    rng, context = random.Random(seed), Context(target_of(jax.devices()[0]))
     graph, mark = small_function(rng, 8), ops.Cell(10 ** rng.uniform(-10.5, -8.5))
     joint = context.differentiator.joint(graph, (True,) * len(graph.params), (Flow.FULL,), mark)
 

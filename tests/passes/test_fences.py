@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import pytest
 
 import anfgrad as ag
-from anfgrad.backend_xla.device import machine_of
 from anfgrad.backend_xla.fences import fence_long_chains
+from anfgrad.backend_xla.targets import target_of
 from tests.graphs import after, op_names
 from tests.sharing.support import launches
 
@@ -25,7 +25,7 @@ def stream(add, layers, x):
 @pytest.mark.parametrize("add", SUMS)
 @pytest.mark.parametrize(("layers", "fences"), [(2, 0), (7, 2)])
 def test_a_long_sum_is_fenced_however_it_is_parenthesised(add, layers, fences):
-    fence = functools.partial(fence_long_chains, machine=machine_of(jax.devices("cpu")[0]))
+    fence = functools.partial(fence_long_chains, target=target_of(jax.devices("cpu")[0]))
     graph = after(fence, functools.partial(stream, add, layers), X)
     assert op_names(graph).count("Fence") == fences
 

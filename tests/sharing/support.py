@@ -9,21 +9,21 @@ import jax
 import numpy as np
 
 from anfgrad import driver
-from anfgrad.backend_xla.device import machine_of
+from anfgrad.backend_xla.targets import target_of
 from anfgrad.ir import ops
 
 
 @contextlib.contextmanager
 def device(**traits):
     """Compile as if for a device with these costs."""
-    machine = dataclasses.replace(machine_of(jax.devices()[0]), **traits)
-    with mock.patch.object(driver, "machine_of", lambda _: machine):
-        yield machine
+    target = dataclasses.replace(target_of(jax.devices()[0]), **traits)
+    with mock.patch.object(driver, "target_of", lambda _: target):
+        yield target
 
 
 def cheap_launches():
     """Even a tiny layer is then worth an executable of its own."""
-    return device(dispatch=1e-12)
+    return device(launch_seconds=1e-12)
 
 
 def normal(seed, *shape, dtype=np.float32):

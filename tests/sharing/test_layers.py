@@ -133,7 +133,7 @@ def test_unrolled_time_steps_are_rolled_into_a_loop():
         return h.sum()
 
     step, args = ag.compile(ag.grad(loss, (0, 1))), (layers(1)[0], normal(0, 20, 8))
-    with device(dispatch=1e-3):
+    with device(launch_seconds=1e-3):
         assert_close(step(*args), jax.jit(jax.grad(loss, (0, 1)))(*args))
     assert written(final_graph(step.explain(*args)))["dot_general"] <= 16
 

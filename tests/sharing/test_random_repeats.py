@@ -21,6 +21,6 @@ def test_a_repeated_program_with_near_misses_gives_what_jax_gives(seed):
     program = RepeatedProgram(seed)
     expected = jax.jit(program.step(jax))(*program.arguments)
     step = ag.compile(program.step(ag), donate_argnums=(0, 1)[: seed % 4])
-    with device(dispatch=DISPATCH_SECONDS[seed % 3]):
+    with device(launch_seconds=DISPATCH_SECONDS[seed % 3]):
         found = step(*jax.tree.map(jnp.copy, program.arguments))
     assert_close(found, expected, 2e-4)

@@ -1,0 +1,85 @@
+"""All that the compiler knows of a device. `backend_xla/targets.py` has the figures."""
+
+import dataclasses
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+from jax.typing import DTypeLike
+
+
+class MatmulRates(NamedTuple):
+    """FLOPs a second, by the width of the operands."""
+
+    half: float  # 16 bits or fewer.
+    single: float
+    double: float
+
+
+@dataclass(frozen=True)
+class Target:
+    """The defaults are an accelerator's. Times only rank plans, so their ratios are what counts."""
+
+    name: str
+    platform: str  # As JAX names it: "cpu", "gpu" or "tpu".
+    memory_bytes: float
+    matmul_rates: MatmulRates
+    vector_rate: float  # FLOPs a second outside matmuls and convolutions.
+    bandwidth: float  # Bytes a second to and from the device's memory.
+    link_rate: float  # Bytes a second to another device.
+    host_link_rate: float  # Bytes a second to the host.
+    launch_seconds: float = 2e-4  # The host's time to launch one executable.
+    kernel_seconds: float = 2e-6  # The least that a kernel takes, however small it is.
+
+    # Costs in passes over a value's bytes. To keep it for the backward pass, which reads it again.
+    passes_to_keep: float = 1.0
+    # For an elementwise value, wherever it is: an accelerator holds it in registers.
+    passes_if_fused: float = 0.0
+    # And if it ends a kernel, which then reads about as much as it writes.
+    passes_if_stored: float = 2.0
+    # A reduction over a last axis of up to this length fuses with the work before and after it,
+    # as in a softmax or a norm, provided that nothing outside that kernel reads its result.
+    longest_fused_row: int = 2**14
+    # Larger values are faster in slices, whatever the budget, since a slice stays in cache.
+    chunk_bytes: float = math.inf
+    # Of a message that sums gradients across devices: enough to hide a collective's latency.
+    bucket_bytes: float = 25 * 2**20
+    # How many full-size arrays a value with several readers may be computed from, unfenced. An
+    # accelerator's fusion pass weighs such copies itself, so this only keeps the code small.
+    most_fused_sources: int = 16
+
+    # A loop is slower than its steps unrolled, so it must spare XLA this many nodes. Each trip on
+    # an accelerator takes further kernels, which the host starts one by one.
+    fewest_rolled_nodes: int = 10_000
+
+    # Whether the host makes a launch while the device works on the one before.
+    launches_overlap_work: bool = True
+    # An accelerator can reuse a buffer as soon as the launch that reads it last is queued.
+    queued_launches_hold_memory: bool = False
+    # Whether devices draw on one pool of threads, which launches that run ahead can exhaust.
+    devices_share_threads: bool = False
+    # Whether buffers come from the C heap, which keeps freed memory resident.
+    uses_host_heap: bool = False
+    # Whether XLA would drop fences before its last CSE, and schedule with no regard to memory.
+    needs_strict_fences: bool = False
+    # Whether products and convolutions run well only in the forms of `backend_xla/cpu/`.
+    needs_cpu_forms: bool = False
+
+    # On a mesh, the lengths of the axes that are split over devices, which no loop should slice.
+    sharded_lengths: frozenset[int] = frozenset()
+
+    @property
+    def keep_price(self) -> float:
+        """The seconds that it costs to keep one byte for the backward pass."""
+        return self.passes_to_keep / self.bandwidth
+
+    def on_mesh(self, devices: int, sharded_lengths: Iterable[int]) -> Self:
+        """For passes that see whole arrays, of which each device has a part."""
+        chunk_bytes, lengths = self.chunk_bytes * devices, frozenset(sharded_lengths)
+        return dataclasses.replace(self, chunk_bytes=chunk_bytes, sharded_lengths=lengths)
+
+    def matmul_rate(self, dtype: DTypeLike) -> float:
+        width = np.dtype(dtype).itemsize
+        return self.matmul_rates[(width > 2) + (width > 4)]

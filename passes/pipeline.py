@@ -28,6 +28,7 @@ from anfgrad.passes.products import put_batch_axes_first
 from anfgrad.passes.recompute.min_cut import ResidualChooser
 from anfgrad.passes.recompute.planner import Plan, Planner
 from anfgrad.passes.simplify import REWRITES, simplify
+from anfgrad.passes.softmax import join_softmaxes
 
 _MOST_ROUNDS = 4
 
@@ -74,6 +75,7 @@ OUTLINE = Group(
     {
         "custom_rules": lambda g, _: settle_custom_rules(g),
         "repeats": lambda g, c: outline(g, c.costs),
+        "softmaxes": lambda g, c: join_softmaxes(g, c.costs.target),
         "products": lambda g, c: g if c.costs.target.needs_cpu_forms else put_batch_axes_first(g),
     },
     only_if_final=True,

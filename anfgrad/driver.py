@@ -36,6 +36,8 @@ logger = logging.getLogger("anfgrad")
 _MOST_ATTEMPTS = 6
 # Once a plan fits, another is compiled only if it promises to be faster by this share.
 _LEAST_GAIN = 0.03
+# A plan that the model puts over the budget by this share may yet fit.
+_MODEL_ERROR = 0.03
 
 
 @dataclass(frozen=True)
@@ -227,7 +229,9 @@ class Search:
                 allowance = max(min(scaled, used) * margin, (used + spare) * margin, 0)
                 allowance = max(allowance, (enough + too_much) / 2) if fitting else allowance
             if fitting and not self._may_gain(fitting, allowance, unreached):
-                break
+                allowance *= 1 + _MODEL_ERROR
+                if too_much < math.inf or not self._may_gain(fitting, allowance, unreached):
+                    break
         if fitting is None:
             fitting = self.attempt(0)
         if fitting.peak_bytes > budget:

@@ -1,5 +1,6 @@
 """From an optimised graph to a schedule of compiled kernels."""
 
+import dataclasses
 import functools
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from typing import Any
 from anfgrad.backend_xla.absent import is_absent
 from anfgrad.backend_xla.device import compiler_options, default_device
 from anfgrad.backend_xla.donation import Pairs, plan_donation
-from anfgrad.backend_xla.fences import fence_long_chains
+from anfgrad.backend_xla.fences import fence_long_chains, without_entry_fence
 from anfgrad.backend_xla.joining import bundled, keeps_device_busy, with_followers_joined
 from anfgrad.backend_xla.kernels import KernelCache, KernelSpec
 from anfgrad.backend_xla.partition import Part, partition, with_own_results
@@ -115,15 +116,16 @@ def _parts(
 ) -> list[Part]:
     parts = partition(graph, costs, may_split=may_split, has_budget=has_budget)
     overlaps = costs.target.launches_overlap_work
+    if len(parts) > 1 and not costs.target.needs_strict_fences:
+        opened = functools.cache(without_entry_fence)
+        parts = [dataclasses.replace(part, graph=opened(part.graph)) for part in parts]
     # A joined kernel hides shardings. It also holds more at once, if XLA's schedule is a CPU's.
     if not on_mesh and not (has_budget and costs.target.needs_strict_fences):
-        parts = with_followers_joined(parts, graph.outputs)
-    if not overlaps or len(parts) == 1:
+        parts = with_followers_joined(parts, graph.outputs, may_copy=overlaps)
+    if not overlaps or keeps_device_busy(parts, costs):
         return parts
-    parts = parts if on_mesh else bundled(parts, graph.outputs, costs)
-    if keeps_device_busy(parts, costs):
-        return parts
-    return partition(graph, costs, may_split=False, has_budget=has_budget)
+    bundles = None if on_mesh else bundled(parts, graph.outputs, costs, fenced=has_budget)
+    return bundles or partition(graph, costs, may_split=False, has_budget=has_budget)
 
 
 def _with_fenced(graph: Graph, chosen: Mapping[Atom, Any]) -> dict[Atom, Any]:

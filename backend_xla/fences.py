@@ -1,5 +1,7 @@
 """Fences that keep XLA's fusion and scheduling from undoing the passes' work."""
 
+import dataclasses
+
 from anfgrad.ir import ops
 from anfgrad.ir.builder import Builder, map_graphs, memoised
 from anfgrad.ir.families import ELEMENTWISE, VIEWS
@@ -41,6 +43,27 @@ def fence_long_chains(graph: Graph, target: Target) -> Graph:
 
     rebuild_inner = memoised(rebuild)
     return rebuild(graph)
+
+
+def without_entry_fence(graph: Graph) -> Graph:
+    """For a launch of one call, whose fence has no forward pass to keep apart from.
+
+    Left in, it makes XLA copy each donated weight that the layer both reads and updates.
+    """
+    if len(graph.nodes) != 1 or not isinstance(graph.nodes[0].op, ops.Call):
+        return graph
+    (call,) = graph.nodes
+    (body,) = call.op.graphs
+    entry = next((node for node in body.nodes if isinstance(node.op, ops.Fence)), None)
+    if entry is None or any(isinstance(x, Var) and x not in body.params for x in entry.inputs):
+        return graph
+    builder = Builder(share=False)
+    builder.replace(entry.outputs, entry.inputs)
+    for node in body.nodes:
+        if node is not entry:
+            builder.copy(node)
+    opened = call._replace(op=call.op.with_graphs([builder.finish_like(body)]))
+    return dataclasses.replace(graph, nodes=(opened,))
 
 
 def fence_in_sequence(graph: Graph) -> Graph:

@@ -14,36 +14,52 @@ from anfgrad.ir.types import strong
 
 # The device's work must take this many times as long as launching it, since both are estimates.
 _LEAD = 1.5
+# In launches. Longer bundles make up for short parts that do not repeat, but compile more slowly.
+_BUNDLE_LENGTHS = (1, 2, 4)
 
 
-def with_followers_joined(parts: list[Part], results: Sequence[Atom]) -> list[Part]:
-    """Joins a repeated part and the light one that always follows it, such as a layer's update."""
+def with_followers_joined(
+    parts: list[Part], results: Sequence[Atom], *, may_copy: bool
+) -> list[Part]:
+    """Joins a part and the light, repeated one that always follows it, such as a layer's update.
+
+    With `may_copy`, the light one may follow other parts too, and is then compiled once for each.
+    """
     counts = Counter(part.graph for part in parts)
     last_reader = last_reads([part.inputs for part in parts], results)
     joined = {
         i: _joined(parts, i, i + 2, last_reader)
         for i, (a, b) in enumerate(itertools.pairwise(parts))
-        if counts[a.graph] == counts[b.graph] > 1
+        if counts[b.graph] > 1
+        and (may_copy or counts[a.graph] == counts[b.graph])
         and _is_light(b.graph)
         and not (_is_light(a.graph) or a.graph.effects or b.graph.effects)
     }
     alike = Counter(part.graph for part in joined.values())
-    joined = {i: p for i, p in joined.items() if alike[p.graph] == counts[parts[i].graph]}
+    following = Counter(parts[i + 1].graph for i in joined)
+    joined = {
+        i: part
+        for i, part in joined.items()
+        if alike[part.graph] == counts[parts[i].graph]
+        and following[parts[i + 1].graph] == counts[parts[i + 1].graph]
+    }
     return [joined.get(i, part) for i, part in enumerate(parts) if i - 1 not in joined]
 
 
-def bundled(parts: list[Part], results: Sequence[Atom], costs: Costs) -> list[Part]:
-    """Joins the repeats of a short part, until the device is slower than the host's launches."""
-    last_reader = last_reads([part.inputs for part in parts], results)
-    bundles, start = [], 0
-    for graph, run in itertools.groupby(parts, lambda part: part.graph):
-        count = len(list(run))
-        least = math.ceil(_LEAD * costs.target.launch_seconds / (costs.of_graph(graph)[0] or 1))
-        # A divisor leaves no shorter bundle, which would be one more executable.
-        size = next((n for n in range(least, 2 * least) if count % n == 0), least)
-        edges = [*range(start, start + count, size), start := start + count]
-        bundles += [_joined(parts, a, b, last_reader) for a, b in itertools.pairwise(edges)]
-    return bundles
+def bundled(
+    parts: list[Part], results: Sequence[Atom], costs: Costs, *, fenced: bool
+) -> list[Part] | None:
+    """Joins the repeats of short parts, so that the host's launches keep ahead of the device.
+
+    Where no bundles of a modest length do that, there is no result. Unless they are `fenced`, XLA
+    may put off a layer's update, and hold its gradients through the next layer.
+    """
+    launch = _LEAD * costs.target.launch_seconds
+    for length in _BUNDLE_LENGTHS:
+        bundles = _in_bundles(parts, results, costs, length * launch, fenced)
+        if keeps_device_busy(bundles, costs):
+            return bundles
+    return None
 
 
 def keeps_device_busy(parts: Sequence[Part], costs: Costs) -> bool:
@@ -51,11 +67,32 @@ def keeps_device_busy(parts: Sequence[Part], costs: Costs) -> bool:
     return len(parts) * costs.target.launch_seconds * _LEAD <= seconds
 
 
+def _in_bundles(
+    parts: list[Part], results: Sequence[Atom], costs: Costs, seconds: float, fenced: bool
+) -> list[Part]:
+    last_reader = last_reads([part.inputs for part in parts], results)
+    bundles, start = [], 0
+    for graph, run in itertools.groupby(parts, lambda part: part.graph):
+        count = len(list(run))
+        least = math.ceil(seconds / (costs.of_graph(graph)[0] or 1))
+        # A divisor leaves no shorter bundle, which would be one more executable.
+        size = next((n for n in range(least, 2 * least) if count % n == 0), least)
+        edges = [*range(start, start + count, size), start := start + count]
+        bundles += [_joined(parts, a, b, last_reader, fenced) for a, b in itertools.pairwise(edges)]
+    return bundles
+
+
 def _is_light(graph: Graph) -> bool:
     return graph.features.isdisjoint((ops.Fence, "dot_general", "conv_general_dilated"))
 
 
-def _joined(parts: Sequence[Part], start: int, stop: int, last_reader: Mapping[Atom, int]) -> Part:
+def _joined(
+    parts: Sequence[Part],
+    start: int,
+    stop: int,
+    last_reader: Mapping[Atom, int],
+    fenced: bool = False,
+) -> Part:
     run = parts[start:stop]
     if len(run) == 1:
         return run[0]
@@ -65,7 +102,10 @@ def _joined(parts: Sequence[Part], start: int, stop: int, last_reader: Mapping[A
     params, builder = fresh(map(strong, types_of(inputs))), Builder(share=False)
     builder.replace(inputs, params)
     for part in run:
-        builder.replace(part.outputs, builder.inline(part.graph, builder.read(part.inputs)))
+        values: Sequence[Atom] = builder.inline(part.graph, builder.read(part.inputs))
+        if fenced and part is not run[-1]:
+            values = builder.emit(ops.Fence(), values, types_of(values), part.source)
+        builder.replace(part.outputs, values)
     names = Counter(part.graph.name for part in run)
     name = "_and_".join(name if n == 1 else f"{name}_x{n}" for name, n in names.items())
     graph = builder.finish(params, builder.read(outputs), name)

@@ -8,19 +8,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-from jax.experimental import io_callback
 
+from anfgrad.backend_xla.callbacks import OnManyDevices, WithNoHost
 from anfgrad.backend_xla.cpu import respell_for_cpu
 from anfgrad.backend_xla.cpu.convolutions import scratch_bytes
 from anfgrad.backend_xla.fences import fence_in_sequence
-from anfgrad.ir import ops, progress
-from anfgrad.ir.carrier import without_tokens
+from anfgrad.ir import progress
 from anfgrad.ir.evaluator import Evaluator, with_weak_type
-from anfgrad.ir.graph import Graph, Node
+from anfgrad.ir.graph import Graph
 from anfgrad.ir.target import Target
-from anfgrad.ir.types import TOKEN, Type
-
-_CALLBACKS = frozenset({ops.Print, "debug_print", "debug_callback", "io_callback", "pure_callback"})
+from anfgrad.ir.types import Type
 
 
 @dataclass(frozen=True)
@@ -45,7 +42,7 @@ class KernelSpec:
 
 class Kernel:
     def __init__(self, spec: KernelSpec, executable: jax.stages.Compiled) -> None:
-        self.graph = spec.graph
+        self.graph, self.is_spread = spec.graph, spec.is_spread
         self.executable = executable
         memory = executable.memory_analysis()
         assert memory is not None
@@ -78,37 +75,11 @@ class KernelCache:
         return [kernel for spec in specs if (kernel := kernels[spec])]
 
 
-class _OnManyDevices(Evaluator):
-    def print(self, node: Node, args: list[Any]) -> list[Any]:
-        """JAX refuses an ordered debug callback here. This one runs once, on the first device."""
-        assert isinstance(node.op, ops.Print)
-        io_callback(node.op.write, None, *without_tokens(args), ordered=True)
-        return []
-
-
-class _WithNoHost(Evaluator):
-    """JAX cannot lower a callback for an absent device, so an opaque call takes its place.
-
-    That has the callback's operands and results, and so the same buffers and fusions around it.
-    """
-
-    def apply(self, node: Node, args: list[Any]) -> list[Any]:
-        if node.op.head not in _CALLBACKS:
-            return super().apply(node, args)
-        results = [
-            jax.ShapeDtypeStruct(v.type.shape, v.type.dtype)
-            for v in node.outputs
-            if v.type is not TOKEN
-        ]
-        call = jax.ffi.ffi_call("AllocateBuffer", results, has_side_effect=bool(node.op.effects))
-        return list(call(*without_tokens(args)))
-
-
 def lower(spec: KernelSpec) -> jax.stages.Lowered:
     graph = fence_in_sequence(spec.graph) if spec.target.needs_strict_fences else spec.graph
-    evaluator = _OnManyDevices() if spec.is_spread else Evaluator()
+    evaluator = OnManyDevices() if spec.is_spread else Evaluator()
     if spec.is_absent:
-        evaluator = _WithNoHost()
+        evaluator = WithNoHost(spec.is_spread)
     if spec.target.needs_cpu_forms:
         graph = respell_for_cpu(graph, is_spread=spec.is_spread)
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from anfgrad.ir import ops
 from anfgrad.ir.builder import Builder
-from anfgrad.ir.graph import Atom, Graph, Node, Op, Var
+from anfgrad.ir.graph import Atom, Graph, Node, Var, types_of
 from anfgrad.ir.types import size
 from anfgrad.passes.extract import as_call
 from anfgrad.passes.narrow import feeding_calls, is_widening_cast
@@ -130,13 +130,14 @@ def _with_own_expansions(graph: Graph) -> list[Node]:
 
 
 def _assign(nodes: Sequence[Node], feeding: set[Atom], results: Sequence[Atom]) -> list[Key | None]:
-    counts = Counter(node.op for node in nodes if isinstance(node.op, ops.Call))
-    # A result that feeds on from any call of a cell is the stream between layers, not a gradient.
-    streams: set[tuple[Op, int]] = {
-        (node.op, j)
-        for node in nodes
-        if isinstance(node.op, ops.Call)
-        for j, output in enumerate(node.outputs)
+    # Calls with results of the same types are one layer, though a plan may run each its own way.
+    calls = [node for node in nodes if isinstance(node.op, ops.Call)]
+    counts = Counter(types_of(call.outputs) for call in calls)
+    # A result that feeds on from any call of a layer is the stream between layers, not a gradient.
+    streams = {
+        (types_of(call.outputs), j)
+        for call in calls
+        for j, output in enumerate(call.outputs)
         if output in feeding
     }
     owner: dict[Atom, int] = {}
@@ -145,8 +146,9 @@ def _assign(nodes: Sequence[Node], feeding: set[Atom], results: Sequence[Atom]) 
     for i, (op, inputs, outputs, _) in enumerate(nodes):
         key = None
         if isinstance(op, ops.Call):
+            layer = types_of(outputs)
             for j, output in enumerate(outputs):
-                owner[output] = i if counts[op] > 1 and (op, j) not in streams else _NOBODY
+                owner[output] = i if counts[layer] > 1 and (layer, j) not in streams else _NOBODY
                 joins[output] = 1
         elif owned := [x for x in inputs if x in joins]:
             large = [x for x in owned if x in owner and size(x.type) > _SMALL]

@@ -9,6 +9,7 @@ from typing import Any
 
 from anfgrad.closed import Closed
 from anfgrad.driver import Program
+from anfgrad.ir.errors import MemoryBudgetError
 from anfgrad.ir.printer import format_graph
 from anfgrad.passes.pipeline import Stage
 from anfgrad.report import page, sections, text
@@ -86,7 +87,10 @@ class Report:
 
     @functools.cached_property
     def _unplanned(self) -> Program | None:
-        return None if self._program.budget is None else self._compile_unplanned()
+        try:
+            return None if self._program.budget is None else self._compile_unplanned()
+        except MemoryBudgetError:  # The budget is more than the device has.
+            return None
 
     @functools.cached_property
     def _roles(self) -> list[str]:

@@ -61,7 +61,7 @@ def headline(name: str, program: Program, unplanned: Program | None) -> str:
     text = f"{name}: peak memory {show_bytes(program.peak_bytes)}"
     target = program.costs.target
     device = "device" if target.name == "cpu" else target.name
-    if program.distribution:
+    if any(launch.kernel.is_spread for launch in program.schedule.launches):
         text += f" on each {device}"
     elif target.name != "cpu":
         text += f" on one {device}"
@@ -134,8 +134,11 @@ def plan(program: Program, unplanned: Program | None, residuals: Residuals) -> l
 
 
 def _trade(program: Program, unplanned: Program | None) -> str:
+    if unplanned is None and program.budget is not None:
+        return "no plan that was found fits the device's own memory"
     if unplanned is None:
-        return "no budget was given, so this is the fastest plan found"
+        fits = "" if program.plan.is_fastest else " that fits the device"
+        return f"no budget was given, so this is the fastest plan found{fits}"
     saved = unplanned.peak_bytes - program.peak_bytes
     if saved <= 0:
         return "the fastest plan found" + (" fits" if program.budget != "min" else " is smallest")

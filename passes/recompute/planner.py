@@ -6,7 +6,7 @@ The marks then decide how `ad` cuts each segment's K graph.
 import dataclasses
 import itertools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -17,7 +17,7 @@ from anfgrad.ad.kgraph import unmasked
 from anfgrad.ir import ops
 from anfgrad.ir.builder import Builder
 from anfgrad.ir.cost import Costs, total_bytes
-from anfgrad.ir.graph import Atom, Graph, Node
+from anfgrad.ir.graph import Atom, Graph, Node, Op
 from anfgrad.passes.extract import Liveness, as_call
 from anfgrad.passes.group import open_lone_calls
 from anfgrad.passes.recompute.chain import Chain, Option, Segment, peak_of, seconds_of
@@ -31,6 +31,8 @@ MOST_FLOPS = 4.0
 _CHUNK_SHARES = (1 / 8, 1 / 32)
 _SMALLEST_CHUNK = 2**14
 _MOST_SLICES = 256
+# A plan may take this much more time, to be quicker to compile.
+_SLIGHT = 0.005
 # The sizes of slice on a menu, and whether memory is no object.
 _Way = tuple[tuple[float, ...], bool]
 
@@ -156,6 +158,7 @@ class _Problem:
                 limit = min(layout.chain(sizes).least_peak() for layout in self.layouts)
             limit = limit * 1.03 + 1
         layout, options = min(found, key=lambda entry: seconds_of(entry[1]))
+        options = layout.with_fewer_variants(options, sizes, limit)
         # A segment that is no call takes the size of the graph around it.
         choices = list(_choices(options))
         inlined = [choice for choice in choices if not _stays_a_call(choice.mark)]
@@ -242,6 +245,26 @@ class _Segments:
             peak = max(kept, entering + e.working)
             menu.append(Option(i, i + 1, kept, peak, e.seconds, e.flops, e.choice))
         return Segment(menu, entering, *self.planner.costs.of_node(call))
+
+    def with_fewer_variants(
+        self, options: list[Option], chunk_sizes: tuple[float, ...], limit: float
+    ) -> list[Option]:
+        """Each way to run a layer is more executables to compile, so a rare one has to pay."""
+        segments, most = self.chain(chunk_sizes).segments, seconds_of(options) * (1 + _SLIGHT)
+        layers: dict[Op, list[int]] = defaultdict(list)
+        for i, option in enumerate(options):
+            if not option.nested:
+                layers[self.calls[option.start].op].append(i)
+        for positions in layers.values():
+            (usual, _), *rare = Counter(options[i].choice for i in positions).most_common()
+            for choice, _ in reversed(rare):
+                plainer = list(options)
+                for i in (i for i in positions if options[i].choice == choice):
+                    menu = segments[options[i].start].menu
+                    plainer[i] = next((o for o in menu if o.choice == usual), options[i])
+                if seconds_of(plainer) <= most and peak_of(plainer) <= limit:
+                    options = plainer
+        return options
 
     def rebuilt(self, options: Sequence[Option], lanes: int) -> Graph:
         return dataclasses.replace(self.graph, nodes=tuple(self._nodes(options, lanes)))

@@ -8,19 +8,22 @@ PYTHON ?= python3
 VENV ?= .venv
 JAX ?=
 ARGS ?=
+OUT ?= build/gpu-check
 
 RUN = "$(VENV)/bin/python"
 INSTALL = $(RUN) -m pip install --disable-pip-version-check --quiet $(if $(JAX),"jax==$(JAX)")
 DEMO_READY = $(VENV)/demo$(JAX).ready
 DEV_READY = $(VENV)/dev$(JAX).ready
+PLANS_READY = $(VENV)/plans$(JAX).ready
+PLAN_TESTS = tests/targets/test_gpu_plans.py
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench gpu-plans gpu-check gpu-check-tests gpu-check-benchmark
 
 demo: $(DEMO_READY)
 	$(RUN) examples/demo.py $(ARGS)
 
 test: $(DEV_READY)
-	$(RUN) -m pytest -n 2 --dist worksteal $(ARGS)
+	$(RUN) -m pytest -n 2 --dist worksteal --ignore $(PLAN_TESTS) $(ARGS)
 
 lint: $(DEV_READY)
 	$(RUN) -m ruff check .
@@ -29,6 +32,22 @@ lint: $(DEV_READY)
 
 bench: $(DEV_READY)
 	$(RUN) -m benchmarks $(ARGS)
+
+# Compiles for GPUs that need not be here.
+gpu-plans: $(PLANS_READY)
+	ANFGRAD_NEEDS_CUDA=1 $(RUN) -m pytest -n 2 --dist worksteal $(PLAN_TESTS) $(ARGS)
+
+# For a machine with a card. These use $(PYTHON) as it is, install nothing, and write to $(OUT).
+gpu-check:
+	$(MAKE) --keep-going --jobs=1 gpu-check-tests gpu-check-benchmark
+
+gpu-check-tests:
+	mkdir -p "$(OUT)"
+	$(PYTHON) -m tests.on_device --json "$(OUT)/tests.json"
+
+gpu-check-benchmark:
+	mkdir -p "$(OUT)"
+	$(PYTHON) -m benchmarks.gpu --seconds 450 --rounds 5 --json "$(OUT)/benchmark.json" $(ARGS)
 
 $(VENV)/bin/pip:
 	$(PYTHON) -m venv "$(VENV)"
@@ -39,4 +58,8 @@ $(DEMO_READY): pyproject.toml | $(VENV)/bin/pip
 
 $(DEV_READY): pyproject.toml | $(VENV)/bin/pip
 	$(INSTALL) --editable ".[examples,dev]"
+	@touch "$@"
+
+$(PLANS_READY): $(DEV_READY)
+	$(INSTALL) --editable ".[plans]" "jax-cuda13-plugin==$$($(RUN) -c 'import jax; print(jax.__version__)')"
 	@touch "$@"

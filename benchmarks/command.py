@@ -13,9 +13,10 @@ from typing import Any
 import jax
 
 from benchmarks.measure import in_fresh_process
-from benchmarks.workloads import WORKLOADS, Workload, in_bfloat16
+from benchmarks.workloads import LARGE_WORKLOADS, WORKLOADS, Workload, in_bfloat16
 
 Row = dict[str, Any]
+_BUILDERS = WORKLOADS | LARGE_WORKLOADS
 
 
 @dataclass(frozen=True)
@@ -28,11 +29,11 @@ class Case:
 
     def options(self) -> Row:
         """The workload's keyword arguments: its defaults, with those settings that it takes."""
-        parameters = signature(WORKLOADS[self.name]).parameters
+        parameters = signature(_BUILDERS[self.name]).parameters
         return {name: self.settings.get(name, parameters[name].default) for name in parameters}
 
     def build(self) -> Workload:
-        workload = WORKLOADS[self.name](**self.options())
+        workload = _BUILDERS[self.name](**self.options())
         return in_bfloat16(workload) if self.bfloat16 else workload
 
 
@@ -138,6 +139,9 @@ class Report:
         for line in lines:
             cells = (align(cell, width) for align, cell, width in zip(aligns, line, widths))
             print("  " + "  ".join(cells).rstrip(), flush=True)
+        self.save(title, rows)
+
+    def save(self, title: str, rows: list[Row]) -> None:
         self.content[title] = rows
         if self.json_file:
             self.json_file.write_text(json.dumps(self.content, indent=2, default=str) + "\n")

@@ -10,10 +10,11 @@ import gc
 import math
 import os
 import re
+import signal
 import sys
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, wait
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from multiprocessing import get_context
@@ -128,9 +129,16 @@ def fresh_process() -> ProcessPoolExecutor:
     return ProcessPoolExecutor(1, get_context("spawn"))
 
 
-def in_fresh_process(function: Callable[..., Any], *args: Any) -> Any:
+def in_fresh_process(function: Callable[..., Any], *args: Any, deadline: float = math.inf) -> Any:
+    """At the `deadline`, by `time.monotonic`, the process is killed and `TimeoutError` raised."""
+    if time.monotonic() >= deadline:
+        raise TimeoutError
     with fresh_process() as process:
-        return process.submit(function, *args).result()
+        worker, future = process.submit(os.getpid).result(), process.submit(function, *args)
+        if deadline < math.inf and wait([future], deadline - time.monotonic()).not_done:
+            os.kill(worker, signal.SIGKILL)
+            raise TimeoutError
+        return future.result()
 
 
 _trainer: Trainer  # The one contender of a worker process.
@@ -157,6 +165,15 @@ def _start(make_trainer: Callable[[], Trainer]) -> Measurement | int:
 
 def _peak_bytes() -> int | None:
     return _trainer.peak_bytes()
+
+
+def measure_alone(trainer: Trainer, rounds: int) -> Measurement:
+    """In this process, for contenders that would not fit on the device together."""
+    measured = _start(lambda: trainer)
+    assert isinstance(measured, Measurement)
+    measured.step_seconds = [_seconds_per_step(measured.steps_per_sample) for _ in range(rounds)]
+    measured.peak_bytes = trainer.peak_bytes()
+    return measured
 
 
 def race(

@@ -28,12 +28,16 @@ def fenced(block: Callable[..., Any]) -> Callable[..., Any]:
 JAX_VARIANTS = {"plain": plain, "fenced": fenced, "checkpoint": jax.checkpoint}
 
 
-def train_step(loss: Callable[..., jax.Array], value_and_grad: Callable[..., Any]) -> Step:
+def train_step(
+    loss: Callable[..., jax.Array],
+    value_and_grad: Callable[..., Any],
+    optimizer: optax.GradientTransformation = OPTIMIZER,
+) -> Step:
     """The uncompiled step `(params, state, batch) -> (params, state, loss)`."""
 
     def step(params: Any, state: Any, batch: Any) -> tuple[Any, Any, jax.Array]:
         value, grads = value_and_grad(loss)(params, batch)
-        updates, state = OPTIMIZER.update(grads, state, params)
+        updates, state = optimizer.update(grads, state, params)
         return optax.apply_updates(params, updates), state, value
 
     return step
@@ -48,7 +52,7 @@ def tree_bytes(tree: Any) -> int:
 
 
 class JaxTrainer:
-    """Feeds a compiled step its own results, as a training loop does. Nothing is donated."""
+    """Feeds a compiled step its own results, as a training loop does."""
 
     def __init__(self, step: Step, args: tuple[Any, Any, Any]) -> None:
         self.step, self.args = step, jax.block_until_ready(args)

@@ -58,6 +58,7 @@ LEAVES = {
     "broadcast": lambda a, b: jnp.broadcast_to(a[0], SHAPE) * jnp.sin(b[:, 1:2]),
     "concatenate": lambda a, b: jnp.concatenate([a[1:], jnp.split(b, 3)[1]]),
     "gather": lambda a, b: a[np.array([2, 0, 2])].at[1].add(0.5 * b[0]),
+    "label": lambda a, b: b * jnp.take_along_axis(a, np.array([[2], [0], [2]]), 1),
     "sum": lambda a, b: jnp.sin(a.sum(0).sum() + b),
     "mean": lambda a, b: a - b.mean(1, keepdims=True),
     "cumsum": lambda a, b: jnp.sin(jnp.cumsum(a, 1)),

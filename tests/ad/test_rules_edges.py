@@ -58,6 +58,18 @@ def test_a_polynomial_has_its_coefficients_as_derivatives_at_zero(dtype):
     assert ag.grad(ag.grad(polynomial))(0.0) == 10.0
 
 
+@pytest.mark.parametrize("mode", ["clip", "fill"])
+@pytest.mark.parametrize(("axis", "dtype"), [(0, np.int32), (1, np.uint8), (2, np.int8)])
+def test_one_label_of_each_row_has_jax_s_gradient_in_or_out_of_bounds(axis, dtype, mode):
+    x = np.moveaxis(array(2, 3, 300, dtype=np.float32), -1, axis)
+    labels = np.expand_dims(np.array([[0, 5, -1], [127, 400, -400]]).astype(dtype), axis)
+    weights = np.expand_dims(np.array([[1, 2, 3], [np.inf, 5, 6]], np.float32), axis)
+    loss = lambda x: (jnp.take_along_axis(x, labels, axis, mode, fill_value=0) * weights).sum()
+    step = ag.compile(ag.grad(loss))
+    np.testing.assert_array_equal(step(x), jax.grad(loss)(x))
+    assert "scatter" not in step.explain(x).ir()
+
+
 def test_more_ties_than_float16_can_count_still_share():
     gradient = ag.grad(lambda x: 1024 * jnp.max(x))(jnp.zeros(2**17, jnp.float16))
     np.testing.assert_array_equal(gradient, 2.0**-7)

@@ -38,6 +38,8 @@ OPERATIONS = {
     "slope": lambda a, b, at, c: _with_slope(c)(a) * 0.9,
     "stopped": lambda a, b, at, c: 0.5 * (a + lax.stop_gradient(b)),
     "softmax": lambda a, b, at, c: jax.nn.softmax(a) + 0.5 * b,
+    "label": lambda a, b, at, c: a * jnp.take_along_axis(b, at.rows[0].argmax(1)[:, None], 1),
+    "batched": lambda a, b, at, c: a + jnp.tanh(jnp.einsum("id,jd->dij", a, b).sum(2).T),
     "captured": lambda a, b, at, c: a * np.linspace(c, 1, WIDTH, dtype=np.float32),
     "dropout": lambda a, b, at, c: a * jax.random.bernoulli(at.key, 0.8, a.shape),
     "skip": lambda a, b, at, c: 0.5 * (a + at.earlier[max(0, at.index - 1)]),
@@ -112,6 +114,7 @@ class RepeatedProgram:
             for i in range(rng.choice([1, depth, depth]))
         ]
         shared = {"tied": normal(98, WIDTH, WIDTH), "stacked": normal(99, depth, WIDTH)}
+        self.is_mixed = rng.random() < 0.3  # Its weights are rounded to 16 bits, by `tree.map`.
         params = (weights, shared)
         rows = normal(seed, depth, batch, WIDTH)
         self.arguments = (params, self.optimizer.init(params), rows, jax.random.key(seed))
@@ -119,6 +122,8 @@ class RepeatedProgram:
     def loss(self, is_ours, params, rows, key):
         (weights, shared), depth = params, len(self.layers)
         earlier, taps = [rows[0]], []
+        if self.is_mixed:
+            weights = jax.tree.map(lambda w: w.astype(jnp.float16), weights)
         for i, layer in enumerate(self.layers):
             own, own_key = weights[i % len(weights)], jax.random.fold_in(key, i)
             at = Surroundings(i, depth, own, shared, rows, own_key, earlier)
@@ -128,7 +133,7 @@ class RepeatedProgram:
             taps += [inner] if i in self.tapped else []
         loss = jnp.mean(earlier[-1] ** 2) + sum(0.1 * jnp.mean(tap) for tap in taps)
         if self.penalised:
-            loss += 0.01 * sum(jnp.sum(w**2) for w in jax.tree.leaves(weights))
+            loss += 0.01 * sum(jnp.sum(w**2) for w in jax.tree.leaves(params[0]))
         return loss, taps
 
     def step(self, system):

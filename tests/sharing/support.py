@@ -9,7 +9,9 @@ import jax
 import numpy as np
 
 from anfgrad import driver
-from anfgrad.backend_xla.targets import target_of
+from anfgrad.backend_xla import build
+from anfgrad.backend_xla.device import compiler_options
+from anfgrad.backend_xla.targets import H100, target_of
 from anfgrad.ir import ops
 
 
@@ -18,6 +20,17 @@ def device(**traits):
     """Compile as if for a device with these costs."""
     target = dataclasses.replace(target_of(jax.devices()[0]), **traits)
     with mock.patch.object(driver, "target_of", lambda _: target):
+        yield target
+
+
+@contextlib.contextmanager
+def accelerator(**traits):
+    """Plan as for an H100 with these traits, and run on whatever is here."""
+    target, here = dataclasses.replace(H100, **traits), target_of(jax.devices()[0])
+    with (
+        mock.patch.object(driver, "target_of", lambda _: target),
+        mock.patch.object(build, "compiler_options", lambda _, *a: compiler_options(here, *a)),
+    ):
         yield target
 
 

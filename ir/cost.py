@@ -74,8 +74,15 @@ class Costs:
         if stored.isdisjoint(node.outputs) or not self.is_fused(node):
             return 0.0
         target = self.target
-        passes = 0 if node.op.name == "transpose" else target.passes_if_stored
+        passes = 0 if self._is_copy(node) else target.passes_if_stored
         return target.kernel_seconds + passes * total_bytes(node.outputs) / target.bandwidth
+
+    def _is_copy(self, node: Node) -> bool:
+        """A transpose is one, unless it moves whole rows on a target that fuses those."""
+        if not (isinstance(node.op, ops.Prim) and node.op.name == "transpose"):
+            return False
+        *others, last = node.op.params["permutation"] or [0]
+        return not self.target.longest_fused_row or last != len(others)
 
     def of_node(self, node: Node) -> tuple[float, float]:
         """A fused node is costed as one within a kernel."""
@@ -103,8 +110,10 @@ class Costs:
             flops = elements * (_TRANSCENDENTAL_FLOPS if name in TRANSCENDENTAL else 1)
             moved = target.passes_if_fused * written
             return flops / target.vector_rate + moved / target.bandwidth, flops
-        if name in _MOVES or name == "transpose":
+        if name in _MOVES or self._is_copy(node):
             return 2 * written / target.bandwidth, 0.0
+        if name == "transpose":
+            return 0.0, 0.0
         traffic = (total_bytes(node.inputs) + written) / target.bandwidth
         if flops := matmul_flops(node):
             return flops / target.matmul_rate(node.inputs[0].type.dtype) + traffic, flops

@@ -17,9 +17,12 @@ from anfgrad.ir.cost import Costs
 from anfgrad.ir.families import REDUCTIONS
 from anfgrad.ir.fusion import is_free
 from anfgrad.ir.graph import Atom, Var, free_vars
-from anfgrad.ir.types import TOKEN, nbytes, size
+from anfgrad.ir.types import TOKEN, nbytes
 
 _SOURCE, _SINK = 0, 1
+# A norm's or a softmax's result is charged nearly what it takes to rebuild. So it is kept in place
+# of its operand, but not beside it, which would take more memory than `jax.jit` does.
+_PASSES_FOR_A_ROW_RESULT = 1.9
 # SciPy's capacities are int32, so all finite ones together are scaled to stay below this.
 _INFINITE = 2**30
 # A kept value is one more buffer to pass, however small it is.
@@ -46,25 +49,30 @@ class ResidualChooser:
 def _seconds_to_export(joint: Joint, costs: Costs, *, stacked: bool) -> dict[Atom, float]:
     """What it adds to the forward pass to keep a value, where that is more than nothing.
 
-    One that would get no buffer is written. If it is a statistic of rows, such as a softmax's sums,
-    it also takes a kernel of its own that reads those rows again. A loop's values are all written
-    to their stacks, each by its own kernel.
+    One that would get no buffer is written. A kernel that reduces rows, as in a softmax, has only
+    one result, so keeping a value from within it takes another kernel that reads the rows again. A
+    loop's values are all written to their stacks, each by its own kernel.
     """
     target, stored = costs.target, costs.materialised(joint.forward, joint.outputs)
-    rows: dict[Atom, int] = {}  # For a statistic, the bytes that it sums up.
+    writes = target.passes_if_stored / 2  # Its operands are read in any case.
+    moved: dict[Atom, float] = {}
+    rows: dict[Atom, int] = {}  # For a value of such a kernel, the bytes of those rows.
     for node in filter(costs.is_fused, joint.forward):
-        for var in set(node.outputs) - stored:
-            alike = (rows.get(x, 0) for x in node.inputs if size(x.type) == size(var.type))
-            is_reduction = node.op.name in REDUCTIONS
-            rows[var] = nbytes(node.inputs[0].type) if is_reduction else max(alike, default=0)
+        reread = max((rows.get(x, 0) for x in node.inputs if x not in stored), default=0)
+        if node.op.name in REDUCTIONS:
+            reread = nbytes(node.inputs[0].type)
+        for var in node.outputs:
+            rows[var] = reread
+            if var not in stored:
+                moved[var] = writes * nbytes(var.type) + reread
+            elif reread:
+                moved[var] = _PASSES_FOR_A_ROW_RESULT * nbytes(var.type)
     if stacked:
         made = (v for node in joint.forward for v in node.outputs)
-        rows = dict.fromkeys((*joint.params, *made), 0) | rows
-    writes = target.passes_if_stored / 2  # Its operands are read in any case.
+        moved = dict.fromkeys((*joint.params, *made), 0.0) | moved
     return {
-        var: (writes * nbytes(var.type) + reread) / target.bandwidth
-        + target.kernel_seconds * bool(reread or stacked)
-        for var, reread in rows.items()
+        var: size / target.bandwidth + target.kernel_seconds * bool(stacked or rows[var])
+        for var, size in moved.items()
     }
 
 

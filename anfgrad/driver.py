@@ -237,9 +237,11 @@ class Search:
         if fitting.peak_bytes > budget:
             fitting = self.smallest()
         if fitting.peak_bytes > budget:
-            card = self.context.costs.target.name if self.budget is None else None
-            message = budget_advice(fitting.graph, budget, fitting.peak_bytes, fixed, card)
-            raise MemoryBudgetError(message, fitting.peak_bytes)
+            least, is_asked = fitting.peak_bytes, self.budget is not None
+            message = budget_advice(
+                fitting.graph, fitting.costs, budget, least, fixed, is_asked=is_asked
+            )
+            raise MemoryBudgetError(message, least)
         return dataclasses.replace(fitting, xla_seconds=self.xla_seconds)
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from anfgrad.budget import show_bytes
 from anfgrad.ir import ops
-from anfgrad.ir.fusion import materialised
+from anfgrad.ir.cost import Costs
 from anfgrad.ir.graph import Graph, Node
 from anfgrad.ir.phases import Phase, phase_of
 from anfgrad.ir.source import where
@@ -29,13 +29,13 @@ def line_near(node: Node) -> str | None:
     return where(node.source) or next(filter(None, (where(n.source) for n in inside)), None)
 
 
-def largest_tensors(graph: Graph, count: int) -> list[Tensor]:
+def largest_tensors(graph: Graph, costs: Costs, count: int) -> list[Tensor]:
     """The largest values that get a buffer and are no result, one for each line and size."""
 
     callers: dict[Graph, Node] = {}
     stored: list[tuple[Type, Node, Graph]] = []
     for inner in graph.walk():
-        buffers = materialised(inner.nodes, inner.outputs).difference(graph.outputs)
+        buffers = costs.materialised(inner.nodes, inner.outputs).difference(graph.outputs)
         for node in inner.nodes:
             callers.update(dict.fromkeys(node.op.graphs, node))
             if not isinstance(node.op, ops.Call | ops.Cond):
@@ -70,9 +70,11 @@ def jax_gradient_line(graph: Graph) -> str | None:
     return None
 
 
-def budget_advice(graph: Graph, budget: int, minimum: int, fixed: int, card: str | None) -> str:
-    """`card` names the device, where it is its memory and no budget that is too small."""
-    tensors = largest_tensors(graph, 5)
+def budget_advice(
+    graph: Graph, costs: Costs, budget: int, minimum: int, fixed: int, *, is_asked: bool
+) -> str:
+    """Unless the budget `is_asked` for, it is the device's memory."""
+    tensors, card = largest_tensors(graph, costs, 5), None if is_asked else costs.target.name
     limit = show_bytes(budget)
     room = f"the {limit} that it may use of the {card}" if card else f"a memory_budget of {limit}"
     lines = [

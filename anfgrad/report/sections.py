@@ -94,7 +94,7 @@ def _named(names: Sequence[str]) -> str:
 def tensors(program: Program) -> Section:
     rows = [
         Row((show_bytes(nbytes(t.type)), show(t.type), t.operation), Line.at(t.line))
-        for t in largest_tensors(program.graph, 10)
+        for t in largest_tensors(program.graph, program.costs, 10)
     ]
     return Section("Largest tensors", "", rows, "><<", 3)
 

@@ -16,7 +16,7 @@ from anfgrad.budget import Budget
 from anfgrad.closed import Closed
 from anfgrad.driver import Program, compile_graph, interpret_graph
 from anfgrad.ir.errors import refuse
-from anfgrad.ir.types import is_array
+from anfgrad.ir.types import is_array, is_ref
 from anfgrad.nan_hunt import hunt_nans
 from anfgrad.options import Options
 from anfgrad.placing import placed
@@ -69,6 +69,15 @@ class Execution:
                 "the devices of ag.target_devices.",
             )
         count, moved_to = len(self._held), self.boundary.moved_to
+        if moved_to and (
+            any(held not in (None, moved_to) for held in self._held)
+            or any(map(is_ref, arguments.types))
+        ):
+            refuse(
+                f"the step is compiled for {target_of(device).name}, but it uses a Parameter or a "
+                "ref that is on another device.",
+                "Put that state there with jax.device_put: only other arguments are moved.",
+            )
         shardings = [moved_to or sharding for sharding in self.boundary.in_shardings[count:]]
         wanted = zip(shardings, self.boundary.donated[count:], strict=True)
         is_asked = moved_to is not None or self.options.in_shardings is not None

@@ -9,10 +9,13 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, SingleDeviceSharding
 
-from anfgrad.backend_xla.absent import device_for
+from anfgrad.backend_xla.absent import device_for, is_absent
 from anfgrad.backend_xla.build import Boundary
 from anfgrad.backend_xla.targets import target_of
-from anfgrad.ir.errors import refuse
+from anfgrad.ir import ops
+from anfgrad.ir.errors import CompileError, refuse
+from anfgrad.ir.graph import Graph
+from anfgrad.ir.source import here, where
 from anfgrad.ir.target import Target
 from anfgrad.ir.types import Type
 from anfgrad.mesh_arguments import is_global
@@ -41,6 +44,27 @@ def on_target(boundary: Boundary, target: Target, parallel: Parallel | None) -> 
     there = SingleDeviceSharding(device_for(target))
     outs = [sharding and there for sharding in boundary.out_shardings]
     return dataclasses.replace(boundary, out_shardings=outs, moved_to=there)
+
+
+def check_named_meshes(graph: Graph, boundary: Boundary) -> None:
+    """A step is planned for where its inputs are, so one must be on any absent mesh it names."""
+    if boundary.moved_to is None and is_absent(boundary.device()):
+        return
+    named: list[tuple[Any, str | None]] = []
+    if not jax.sharding.get_abstract_mesh().empty:
+        named.append((jax.sharding.get_mesh(), here()))
+    for node in (node for inner in graph.walk() for node in inner.nodes):
+        if isinstance(node.op, ops.Prim) and node.op.name in ("sharding_constraint", "shard_map"):
+            params = node.op.params
+            mesh = getattr(params.get("sharding"), "mesh", params.get("mesh"))
+            named.append((mesh, where(node.source) or here()))
+    for mesh, line in named:
+        if isinstance(mesh, Mesh) and not mesh.empty and is_absent(mesh.devices.flat[0]):
+            raise CompileError(
+                "the step uses a mesh of devices that are not here, but no argument is on it.",
+                "Give its arguments' shapes a `sharding` on that mesh, or give `in_shardings`.",
+                line,
+            )
 
 
 def placed(array: Any, sharding: Any, is_donated: bool) -> Any:

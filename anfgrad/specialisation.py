@@ -21,7 +21,7 @@ from anfgrad.nnx_calls import Copies, Outcome
 from anfgrad.options import Options
 from anfgrad.passes.parallel.layout import read_spec
 from anfgrad.passes.pipeline import Stage
-from anfgrad.placing import on_target, placement
+from anfgrad.placing import check_named_meshes, on_target, placement
 from anfgrad.report import Report
 from anfgrad.tracer import reads
 from anfgrad.tracer.capture import name_of
@@ -185,7 +185,10 @@ class Specialisation:
             settings=settings(),
         )
         target, parallel = self._options.target, self._options.parallel
-        return boundary if target is None else on_target(boundary, target, parallel)
+        boundary = boundary if target is None else on_target(boundary, target, parallel)
+        if parallel is None:
+            check_named_meshes(closed.graph, boundary)
+        return boundary
 
     def _as_sharding(self, given: Any) -> Any:
         if not isinstance(given, jax.P):

@@ -1,6 +1,7 @@
 """Devices that XLA can compile for, though this machine has none of them."""
 
 import functools
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import jax
@@ -40,7 +41,7 @@ def target_devices(name: str, count: int = 1) -> list[Any]:
     A `jax.ShapeDtypeStruct` that is placed on them selects their target. They hold no arrays.
     """
     target = targets.target_named(name)
-    if isinstance(count, bool) or not isinstance(count, int) or count < 1:
+    if isinstance(count, bool) or not isinstance(count, Integral) or count < 1:
         refuse(f"`count` is {count!r}.", "Give the number of devices, which is at least 1.")
     if target.name not in _CHIPS:
         refuse(
@@ -48,13 +49,14 @@ def target_devices(name: str, count: int = 1) -> list[Any]:
             f"Run this there, with jax.devices(), or choose from {', '.join(_CHIPS)}.",
         )
     try:
-        return list(_devices(target, count))
+        return list(_devices(target, int(count)))
     except (NotImplementedError, jax.errors.JaxRuntimeError) as error:
         reason = str(error).partition("\n")[0]
         refuse(
             f"compiling for {target.name} needs JAX's CUDA plugin and NVIDIA's compiler, and one "
             f"of them is missing ({reason}).",
-            f'On Linux, run `pip install "jax[cuda13]=={jax.__version__}"`. It needs no GPU.',
+            f"On Linux, run `pip install jax-cuda13-plugin=={jax.__version__} nvidia-cuda-nvcc`, "
+            'or `pip install "jax[cuda13]"`, which has both. Neither needs a GPU.',
         )
 
 

@@ -38,7 +38,11 @@ class Boundary:
         params = [param for param in graph.params if param.type is not TOKEN]
         place: dict[Atom, Any] = dict(zip(params, self.in_shardings, strict=True))
         place |= {array: _committed_sharding(array) for array in graph.arrays}
-        return place if self.moved_to is None else dict.fromkeys(place, self.moved_to)
+        if self.moved_to is not None:
+            return dict.fromkeys(place, self.moved_to)
+        if is_absent(self.device()):  # Then real arrays only stand for their shapes.
+            return {x: s if _is_on_absent_devices(s) else None for x, s in place.items()}
+        return place
 
     def device(self) -> Any:
         if self.mesh is not None:
@@ -48,9 +52,10 @@ class Boundary:
             for s in (self.moved_to, *self.in_shardings, *self.out_shardings)
             if hasattr(s, "addressable_devices")
         ]
-        return (
-            min(placed[0].addressable_devices, key=lambda d: d.id) if placed else default_device()
-        )
+        if not placed:
+            return default_device()
+        first = next(filter(_is_on_absent_devices, placed), placed[0])
+        return min(first.addressable_devices, key=lambda d: d.id)
 
 
 def build_schedule(
@@ -139,6 +144,10 @@ def _with_fenced(graph: Graph, chosen: Mapping[Atom, Any]) -> dict[Atom, Any]:
 
 def _committed_sharding(array: Const) -> Any:
     return array.value.sharding if getattr(array.value, "committed", False) else None
+
+
+def _is_on_absent_devices(sharding: Any) -> bool:
+    return any(map(is_absent, getattr(sharding, "device_set", ())))
 
 
 def _is_one_device(sharding: Any) -> bool:

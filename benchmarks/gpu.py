@@ -197,6 +197,9 @@ def main(argv: list[str] | None = None) -> None:
         if variant not in options.variants or not applies(variant, case, device["present"]):
             continue
         rows, which = results[case.name], {"workload": case.name, "variant": variant}
+        if variant == "budgeted" and "checkpoint" not in rows:  # It has no budget to go by.
+            left.append(which)
+            continue
         print(f"starting {case.name} {variant}", file=sys.stderr)
         try:
             budget = rows["checkpoint"]["peak bytes"] if variant == "budgeted" else None
@@ -212,7 +215,7 @@ def main(argv: list[str] | None = None) -> None:
     for name, rows in results.items():
         report.table(name, table(rows))
     report.table("targets", list(targets(results)))
-    report.table("out of time", left)
+    report.table("not run", left)
     report.table("failed", failed)
     if failed:
         sys.exit(1)

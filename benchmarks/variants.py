@@ -66,10 +66,11 @@ class JaxTrainer:
         return float(loss)
 
     def peak_bytes(self) -> int | None:
-        if jax.default_backend() == "cpu":
+        (device,) = jax.tree.leaves(self.args)[0].devices()
+        if device.platform == "cpu":
             return resident_peak(self)
         # JAX cannot reset this mark, so it also covers scratch memory used for autotuning.
-        return jax.devices()[0].memory_stats()["peak_bytes_in_use"]
+        return device.memory_stats()["peak_bytes_in_use"]
 
 
 def jax_trainer(case: Case, variant: str) -> JaxTrainer:

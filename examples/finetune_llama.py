@@ -28,7 +28,7 @@ LEARNING_RATE, LORA_LEARNING_RATE = 1e-4, 1e-3
 
 
 def compute_dtype(device: str) -> DTypeLike:
-    return jnp.float32 if device == "cpu" else jnp.bfloat16
+    return jnp.float32 if device.strip().lower() == "cpu" else jnp.bfloat16
 
 
 def step_from_shapes(

@@ -15,7 +15,9 @@ _ASSUMED_TRIPS = 16
 _TRANSCENDENTAL_FLOPS = 16
 _MOVES = frozenset(
     ["concatenate", "stack", "pad", "gather", "dynamic_slice", "dynamic_update_slice"]
-)
+) | {"get", "swap", "psum", "all_gather", "all_to_all", "reduce_scatter", "ppermute"}
+# These only say where a value lies. Any traffic between devices is estimated with the layout.
+_PLACEMENTS = frozenset({"sharding_constraint", "reshard", "device_put", "pvary"})
 
 
 def total_bytes(atoms: Iterable[Atom]) -> int:
@@ -112,7 +114,7 @@ class Costs:
             return flops / target.vector_rate + moved / target.bandwidth, flops
         if name in _MOVES or self._is_copy(node):
             return 2 * written / target.bandwidth, 0.0
-        if name == "transpose":
+        if name == "transpose" or name in _PLACEMENTS:
             return 0.0, 0.0
         traffic = (total_bytes(node.inputs) + written) / target.bandwidth
         if flops := matmul_flops(node):

@@ -50,7 +50,8 @@ def _joined(target: Target, builder: Builder, node: Node) -> Sequence[Atom] | No
         and node.outputs[0].type.shape == powers.type.shape
         and total.outputs[0].type.dtype == _sum_dtype(dtype)
     )
-    if not is_same or is_distributed(powers.type) or powers.type.weak_type:
+    # A result of 8 bits is too coarse to stand for the whole derivative.
+    if not is_same or is_distributed(powers.type) or powers.type.weak_type or dtype.itemsize < 2:
         return None
     return [apply(builder, _softmax, exp.inputs, node.source, axes, target.longest_fused_row > 0)]
 

@@ -4,6 +4,7 @@ These are the tests that compare numbers with an oracle, and ask nothing of a CP
 """
 
 import argparse
+import faulthandler
 import json
 import os
 import sys
@@ -25,6 +26,7 @@ FILES = [
     "tests/test_random_programs.py",
     "tests/ad/test_rules.py",
 ]
+GRACE_SECONDS = 60  # For the tests under way at the deadline.
 MOST_WORKERS = 6  # Each holds a context on the device.
 
 
@@ -70,7 +72,11 @@ def main():
     os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"  # The tolerances are float32's.
     device = in_fresh_process(machine)
     print(f"Testing on {device['device']}, with JAX {device['jax']}.", flush=True)
-    spread = ["-n", str(options.workers)] if options.workers > 1 and find_spec("xdist") else []
+    # A worker finishes all that it has been handed, so it is handed one test at a time.
+    spread = ["-n", str(options.workers), "--maxschedchunk=1"]
+    spread = spread if options.workers > 1 and find_spec("xdist") else []
+    # Workers end with this process, and the outcomes so far are on disk.
+    faulthandler.dump_traceback_later(options.seconds + GRACE_SECONDS, exit=True)
     recorder = Recorder(Path(options.json), deadline, device)
     sys.exit(pytest.main(["-q", "--tb=short", *spread, *options.tests], [recorder]))
 

@@ -10,6 +10,7 @@ from typing import Any
 from anfgrad.closed import Closed
 from anfgrad.driver import Program
 from anfgrad.ir.errors import MemoryBudgetError
+from anfgrad.ir.graph import Graph
 from anfgrad.ir.printer import format_graph
 from anfgrad.passes.pipeline import Stage
 from anfgrad.report import page, sections, text
@@ -50,12 +51,17 @@ class Report:
     @property
     def flops(self) -> float:
         """Of the whole step, over all devices, by our own count."""
-        return self._program.costs.of_graph(self._program.graph)[1]
+        return self._program.costs.of_graph(self._whole)[1]
 
     @property
     def model_flops(self) -> float:
         """`flops`, less what is computed a second time."""
-        return self.flops - self._residuals.rebuilt_flops(self._program.graph)
+        return self.flops - self._residuals.rebuilt_flops(self._whole)
+
+    @property
+    def _whole(self) -> Graph:
+        """The graph before a mesh hides some of its products in `shard_map`s."""
+        return next(s.graph for s in reversed(self.stages) if s.name.startswith("group."))
 
     @property
     def memory(self) -> dict[str, int]:

@@ -69,6 +69,8 @@ def headline(name: str, program: Program, unplanned: Program | None) -> str:
         text += ", the smallest found"
     elif program.budget is not None:
         text += f", within a budget of {show_bytes(program.budget)}"
+    if program.peak_bytes > target.memory_bytes:
+        text += f", but over the card's {show_bytes(target.memory_bytes)}"
     return text + (f" ({show_bytes(unplanned.peak_bytes)} with no budget)" if unplanned else "")
 
 

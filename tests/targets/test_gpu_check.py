@@ -12,7 +12,7 @@ from benchmarks import command, gpu, measure
 from benchmarks.census import census
 from tests.on_device import Recorder
 
-TINY = "--target cpu --rounds 1 --set length=64 --set width=8 --set batch=8"
+TINY = "--target cpu --rounds 1 --set length=64 --set width=32 --set batch=8 --set features=4"
 
 
 @pytest.fixture

@@ -70,7 +70,23 @@ def test_with_no_budget_the_card_s_memory_is_the_limit():
 
 def test_a_budget_beyond_the_card_s_memory_is_reported_as_such():
     report = ag.compile(jnp.sin, target="l4", memory_budget="40GiB").explain(shape(2**32))
-    assert "no plan that was found fits the device" in str(report)
+    assert "over the card's 22.0 GiB" in str(report)
+
+
+def test_real_arrays_beside_absent_devices_stand_for_their_shapes():
+    here, there = jax.devices("cpu")[0], ag.target_devices("h100", np.int64(1))[0]
+    frozen = jax.device_put(jnp.ones(4), here)
+    x = shape(4, sharding=jax.sharding.SingleDeviceSharding(there))
+    assert ag.compile(lambda y, x: frozen * y * x).explain(frozen, x).target == "h100"
+
+
+@pytest.mark.parametrize("target", [None, "h100"])
+def test_an_absent_mesh_with_no_argument_on_it_is_refused(target):
+    split = NamedSharding(mesh_of("h100", 2), jax.P("d"))
+    step = ag.compile(lambda x: jax.lax.with_sharding_constraint(x, split), target=target)
+    with pytest.raises(ag.CompileError, match="test_gpu_plans.py.*no argument is on it"):
+        step.explain(shape(4))
+    assert step.explain(shape(4, sharding=split)).flops == 0
 
 
 def test_a_step_that_prints_is_explained():

@@ -12,7 +12,7 @@ import pytest
 from jax.sharding import Mesh, NamedSharding
 
 import anfgrad as ag
-from anfgrad import driver
+from anfgrad import driver, placing
 from anfgrad.backend_xla import absent, targets
 from anfgrad.backend_xla.traffic import bytes_communicated
 from anfgrad.ir.evaluator import Interpreter
@@ -92,6 +92,16 @@ def test_a_target_that_is_here_runs():
     assert step.explain(1.0).target == "cpu"
 
 
+def test_arguments_are_moved_to_a_target_that_is_here_but_state_is_not():
+    first, second = jax.devices()[:2]
+    x = jax.device_put(jnp.ones(3), first)
+    total = ag.Parameter(x)
+    with mock.patch.object(placing, "device_for", lambda _: second):
+        assert ag.compile(lambda y: x * y, target="h100")(x).devices() == {second}
+        with pytest.raises(ag.CompileError, match="Parameter or a ref.*device_put"):
+            ag.compile(total.assign_add, target="h100")(x)
+
+
 @pytest.mark.parametrize("allowance", [np.inf, 0])
 def test_the_passes_are_right_for_a_tpu(allowance):
     args, context = (layers(4), rows()), Context(targets.TPU_V5E)
@@ -127,9 +137,9 @@ def test_short_layers_share_a_launch(budget):
 
 
 def test_flops_count_the_products_and_model_flops_leave_out_recomputation():
-    def explained(layer):
+    def explained(layer, **options):
         loss = functools.partial(stack, layer=layer)
-        return ag.compile(ag.value_and_grad(loss, (0, 1))).explain(layers(3), rows())
+        return ag.compile(ag.value_and_grad(loss, (0, 1)), **options).explain(layers(3), rows())
 
     def products(w, x):
         return x @ w["up"] @ w["down"]
@@ -139,6 +149,8 @@ def test_flops_count_the_products_and_model_flops_leave_out_recomputation():
     assert kept.flops == pytest.approx(3 * 6 * product, rel=0.02)
     assert rebuilt.flops == pytest.approx(3 * 7 * product, rel=0.02)
     assert rebuilt.model_flops == pytest.approx(kept.flops, rel=0.001)
+    parallel = ag.Parallel(Mesh(np.array(jax.devices()[:2]), ("d",)), "data", batch_argnums=1)
+    assert explained(products, parallel=parallel).flops == kept.flops
 
 
 def test_sharded_arguments_are_held_to_each_device_s_memory():

@@ -19,7 +19,7 @@ SIZES = {"layers": 3, "width": 16, "heads": 2, "kv_heads": 1, "hidden": 32, "voc
 SIZES |= {"length": 16, "batch": 4, "blocks": 2, "widths": (4,)}
 OPTIMIZER = optax.chain(optax.clip_by_global_norm(0.5), optax.sgd(1.0, momentum=0.9))
 # Each is run on an accelerator. These are the ones that a CPU has time for.
-ON_A_CPU = {("gpt", None), ("llama_1b", None), ("resnet", None), ("gpt", 0.8), ("lstm", 0.8)}
+ON_A_CPU = {("llama_1b", None), ("gpt", 0.8), ("lstm", 0.8)}
 
 
 @pytest.mark.parametrize("share", [None, 0.8])

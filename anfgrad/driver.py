@@ -195,8 +195,8 @@ class Search:
         return self.attempts[allowance]
 
     def smallest(self) -> Program:
-        """On a small step, fences can cost more than recomputation saves."""
-        return min(self.attempt(math.inf), self.attempt(0), key=lambda p: p.peak_bytes)
+        """On a small step, fences and thin slices can cost more than they save."""
+        return min(map(self.attempt, (math.inf, 1, 0)), key=lambda p: p.peak_bytes)
 
     def _may_gain(self, fitting: Program, allowance: float, unreached: float) -> bool:
         """Whether the plan for `allowance` is worth compiling, which costs far more than it."""

@@ -2,11 +2,14 @@
 
 import gc
 import os
+from importlib.metadata import version
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("ANFGRAD_VERIFY", "1")  # Run the verifier between passes.
 # Most tests wait for LLVM, which has no say in fusions, buffers or shardings.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "true")
+if version("jaxlib").startswith("0.10."):  # Its older code generator takes half the time.
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 import jax
 import pytest

@@ -57,7 +57,8 @@ class Planner:
         self._problems: dict[tuple[Graph, tuple[int, ...], tuple[int, ...]], _Problem] = {}
 
     def plan(self, graph: Graph, allowance: float, plan: Plan, lanes: int = 1) -> Graph:
-        """An allowance of zero asks for the smallest plan. `plan` is updated.
+        """Too low an allowance gives the fastest of the smallest plans, and zero the one with the
+        thinnest slices. `plan` is updated.
 
         Under a `vmap`, the graph and the allowance are those of one of its `lanes`.
         """
@@ -142,29 +143,31 @@ class _Problem:
             return first.rebuilt(fastest, lanes)
         most_flops = MOST_FLOPS * sum(option.flops for option in fastest)
         least = min(layout.chain(default).least_peak() for layout in self.layouts)
-        sizes = self._chunk_sizes(allowance or least / 4)
+        menus = [self._chunk_sizes(allowance)] if allowance else []
         limit, is_smallest = allowance, False
         while True:
             found = [
-                (layout, options)
-                for layout in self.layouts
+                (layout, sizes, options)
+                for layout, sizes in itertools.product(self.layouts, menus)
                 if (options := layout.chain(sizes).fastest_within(limit)) is not None
                 and sum(option.flops for option in options) <= most_flops
             ]
             if found:
                 break
             if not is_smallest:
-                sizes, is_smallest = self._chunk_sizes(least / 4), True
-                limit = min(layout.chain(sizes).least_peak() for layout in self.layouts)
+                # The last resort has one size of slice, since the model misses kernels' scratch.
+                menus, is_smallest = [(size,) for size in self._chunk_sizes(least / 3)], True
+                chains = (each.chain(sizes) for each in self.layouts for sizes in menus)
+                limit = min(chain.least_peak() for chain in chains)
             limit = limit * 1.03 + 1
-        layout, options = min(found, key=lambda entry: seconds_of(entry[1]))
+        if not allowance:
+            found = [entry for entry in found if entry[1] == min(sizes for _, sizes, _ in found)]
+        layout, sizes, options = min(found, key=lambda entry: seconds_of(entry[2]))
         options = layout.with_fewer_variants(options, sizes, limit)
         # A segment that is no call takes the size of the graph around it.
         choices = list(_choices(options))
         inlined = [choice for choice in choices if not _stays_a_call(choice.mark)]
-        size = min(
-            choice.chunk_bytes for choice in (choices if is_smallest else inlined or choices)
-        )
+        size = min(choice.chunk_bytes for choice in inlined or choices)
         _merge(plan, Plan(peak_of(options), size, False, is_smallest, 1), lanes)
         return layout.rebuilt(options, lanes)
 

@@ -15,7 +15,7 @@ INSTALL = $(RUN) -m pip install --disable-pip-version-check --quiet $(if $(JAX),
 DEMO_READY = $(VENV)/demo$(JAX).ready
 DEV_READY = $(VENV)/dev$(JAX).ready
 PLANS_READY = $(VENV)/plans$(JAX).ready
-PLAN_TESTS = tests/targets/test_gpu_plans.py
+PLAN_TESTS = tests/backend_xla/test_gpu_plans.py
 
 .PHONY: demo test lint bench gpu-plans gpu-check gpu-check-tests gpu-check-benchmark
 

@@ -4,10 +4,10 @@ from collections.abc import Collection, Sequence
 
 from anfgrad.ad.kgraph import Joint, KGraph, assemble
 from anfgrad.ir import ops
+from anfgrad.ir.analysis.phases import Phase, tagged
 from anfgrad.ir.builder import Builder, memoised
 from anfgrad.ir.errors import CompileError
 from anfgrad.ir.graph import START, Atom, Graph, Node, Op, free_vars, types_of
-from anfgrad.ir.phases import Phase, tagged
 from anfgrad.ir.source import where
 from anfgrad.ir.types import TOKEN, is_ref
 

@@ -10,21 +10,21 @@ from typing import Any, overload
 import jax
 
 from anfgrad.backend_xla.kernels import KernelCache
+from anfgrad.compiler.options import Options
+from anfgrad.dispatch.specialisation import Specialisation
+from anfgrad.dispatch.traces import Trace, Traces
 from anfgrad.ir import progress
 from anfgrad.ir.errors import refuse
-from anfgrad.mesh_arguments import MeshArguments
-from anfgrad.nnx_cache import SnapshotCache
-from anfgrad.nnx_calls import Outcome, finish, holds_objects, with_owner
-from anfgrad.options import Options
 from anfgrad.padding import Padder
 from anfgrad.report import Report
-from anfgrad.specialisation import Specialisation
-from anfgrad.stateful import uninterrupted
+from anfgrad.runtime.mesh_arguments import MeshArguments
+from anfgrad.runtime.state import uninterrupted
 from anfgrad.tracer.capture import name_of
 from anfgrad.tracer.context import is_tracing
+from anfgrad.tracer.nnx.cache import SnapshotCache
+from anfgrad.tracer.nnx.calls import Outcome, finish, holds_objects, with_owner
 from anfgrad.tracer.parameter import STATE_LOCK, Parameter
 from anfgrad.tracer.signature import Arguments, ArgumentSet
-from anfgrad.traces import Trace, Traces
 
 
 @overload

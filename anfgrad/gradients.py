@@ -11,8 +11,8 @@ import jax.numpy as jnp
 
 from anfgrad.ad.custom import force_rules
 from anfgrad.ad.kgraph import cotangent_type
-from anfgrad.closed import close
-from anfgrad.interop import run_in_place
+from anfgrad.compiler.closed import close
+from anfgrad.compiler.outer_transforms import run_in_place
 from anfgrad.ir import effects, ops
 from anfgrad.ir.carrier import carry
 from anfgrad.ir.errors import CompileError, leaked_tracer, refuse
@@ -20,10 +20,10 @@ from anfgrad.ir.evaluator import zeros
 from anfgrad.ir.graph import selected
 from anfgrad.ir.source import here
 from anfgrad.ir.types import is_differentiable, show
-from anfgrad.nnx_calls import Copies, Originals, invoke, selections, substituted, with_owner
 from anfgrad.tracer.capture import name_of
 from anfgrad.tracer.context import is_tracing
 from anfgrad.tracer.leaves import Template, is_array, traced_flags
+from anfgrad.tracer.nnx.calls import Copies, Originals, invoke, selections, substituted, with_owner
 from anfgrad.tracer.parameter import Parameter, parameters_of, transaction
 
 ArgNums = Any  # A position or an `nnx.DiffState`, a sequence of those, or None.

@@ -4,11 +4,11 @@ import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-from anfgrad.closed import close
+from anfgrad.compiler.closed import close
 from anfgrad.ir import ops
-from anfgrad.nnx_calls import Copies, Originals, with_owner
 from anfgrad.tracer.capture import name_of
 from anfgrad.tracer.context import is_tracing
+from anfgrad.tracer.nnx.calls import Copies, Originals, with_owner
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from anfgrad.ir.errors import CompileError, refuse
 from anfgrad.ir.source import here
 from anfgrad.ir.types import is_differentiable
+from anfgrad.tracer.guards.read_hooks import with_attribute
 from anfgrad.tracer.parameter import Parameter, parameters_of, transaction
-from anfgrad.tracer.read_hooks import with_attribute
 
 
 class Optimizer:

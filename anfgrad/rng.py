@@ -2,8 +2,8 @@
 
 import jax
 
+from anfgrad.tracer.guards.read_hooks import with_attribute
 from anfgrad.tracer.parameter import Parameter, transaction
-from anfgrad.tracer.read_hooks import with_attribute
 
 
 class Rng:

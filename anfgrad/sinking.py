@@ -8,13 +8,13 @@ import jax
 from jax import lax
 
 from anfgrad.compiled import CompiledFunction
+from anfgrad.compiler.options import Options
 from anfgrad.ir.errors import refuse
 from anfgrad.ir.graph import selected
-from anfgrad.nnx_calls import Copies, Originals
-from anfgrad.nnx_heap import identical, is_patch
-from anfgrad.options import Options
 from anfgrad.tracer.control_flow import convert
 from anfgrad.tracer.leaves import Template, traced_flags
+from anfgrad.tracer.nnx.calls import Copies, Originals
+from anfgrad.tracer.nnx.heap import identical, is_patch
 
 
 def sink(step: Callable[[Any, Any], tuple[Any, Any]], carry: Any, batches: Any) -> tuple[Any, Any]:

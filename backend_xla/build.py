@@ -9,13 +9,13 @@ from typing import Any
 from anfgrad.backend_xla.absent import is_absent
 from anfgrad.backend_xla.device import compiler_options, default_device
 from anfgrad.backend_xla.donation import Pairs, plan_donation
-from anfgrad.backend_xla.fences import fence_long_chains, without_entry_fence
 from anfgrad.backend_xla.joining import bundled, keeps_device_busy, with_followers_joined
 from anfgrad.backend_xla.kernels import KernelCache, KernelSpec
 from anfgrad.backend_xla.partition import Part, partition, with_own_results
+from anfgrad.backend_xla.rewrites.fences import fence_long_chains, without_entry_fence
 from anfgrad.backend_xla.schedule import Launch, Schedule
 from anfgrad.ir import ops
-from anfgrad.ir.cost import Costs
+from anfgrad.ir.analysis.cost import Costs
 from anfgrad.ir.graph import Atom, Const, Graph, selected, types_of
 from anfgrad.ir.types import TOKEN, Type
 

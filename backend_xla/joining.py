@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 
 from anfgrad.backend_xla.partition import Part
 from anfgrad.ir import ops
+from anfgrad.ir.analysis.cost import Costs
 from anfgrad.ir.builder import Builder
-from anfgrad.ir.cost import Costs
 from anfgrad.ir.graph import Atom, Graph, fresh, last_reads, types_of
 from anfgrad.ir.types import strong
 

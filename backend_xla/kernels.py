@@ -10,9 +10,9 @@ from typing import Any
 import jax
 
 from anfgrad.backend_xla.callbacks import OnManyDevices, WithNoHost
-from anfgrad.backend_xla.cpu import respell_for_cpu
-from anfgrad.backend_xla.cpu.convolutions import scratch_bytes
-from anfgrad.backend_xla.fences import fence_in_sequence
+from anfgrad.backend_xla.rewrites import respell_for_cpu
+from anfgrad.backend_xla.rewrites.cpu_convolutions import scratch_bytes
+from anfgrad.backend_xla.rewrites.fences import fence_in_sequence
 from anfgrad.ir import progress
 from anfgrad.ir.evaluator import Evaluator, with_weak_type
 from anfgrad.ir.graph import Graph

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 
 from anfgrad.ir import effects, ops
+from anfgrad.ir.analysis.cost import Costs
 from anfgrad.ir.builder import Builder
-from anfgrad.ir.cost import Costs
 from anfgrad.ir.evaluator import with_weak_type
 from anfgrad.ir.graph import (
     START,

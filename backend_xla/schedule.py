@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from anfgrad.backend_xla.cpu import heap
+from anfgrad.backend_xla import heap
 from anfgrad.backend_xla.kernels import Kernel
 from anfgrad.backend_xla.partition import Part
 from anfgrad.ir.graph import Atom, Const, Graph, last_reads

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import anfgrad as ag
 from anfgrad.backend_xla.device import default_device
 from anfgrad.backend_xla.targets import target_of
-from anfgrad.closed import close
+from anfgrad.compiler.closed import close
 from anfgrad.passes.pipeline import Context, Stage, optimise
 from benchmarks.command import Command, Report, Row, positive, target
 from benchmarks.compilation import stage_times

@@ -1,6 +1,6 @@
 """The JAX primitive that carries one of our own nodes through a JAX trace.
 
-The importer unpacks it again. What it means to JAX itself is defined in `anfgrad/interop.py`.
+The importer unpacks it again. What it means to JAX itself is defined in `anfgrad/compiler/outer_transforms.py`.
 """
 
 import functools

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from anfgrad.ad.differentiator import Differentiator
 from anfgrad.ad.expand import expand_innermost
 from anfgrad.ir import ops
-from anfgrad.ir.cost import Costs
+from anfgrad.ir.analysis.cost import Costs
 from anfgrad.ir.graph import Graph
 from anfgrad.ir.target import Target
 from anfgrad.ir.verifier import verify

@@ -1,1 +1,1 @@
-"""The test suite. A package, so that tests can share helpers as `tests.NAME`."""
+"""The test suite. A package, so that tests can share helpers from `tests.support`."""

@@ -19,11 +19,11 @@ from benchmarks.measure import in_fresh_process
 
 # The most telling come first, in case time runs out.
 FILES = [
-    "tests/targets/test_training.py",
-    "tests/sharing/test_random_repeats.py",
+    "tests/system/test_training.py",
+    "tests/passes/outline/test_random_repeats.py",
     "tests/passes/test_softmax.py",
-    "tests/test_mixed_programs.py",
-    "tests/test_random_programs.py",
+    "tests/system/test_mixed_programs.py",
+    "tests/system/test_random_programs.py",
     "tests/ad/test_rules.py",
 ]
 GRACE_SECONDS = 60  # For the tests under way at the deadline.

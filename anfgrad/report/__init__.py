@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from anfgrad.closed import Closed
-from anfgrad.driver import Program
+from anfgrad.compiler.closed import Closed
+from anfgrad.compiler.search import Program
 from anfgrad.ir.errors import MemoryBudgetError
 from anfgrad.ir.graph import Graph
 from anfgrad.ir.printer import format_graph

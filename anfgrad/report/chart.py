@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from anfgrad.budget import show_bytes
+from anfgrad.compiler.budget import show_bytes
 from anfgrad.report.timeline import PARTS, Moment
 
 _WIDTH, _HEIGHT = 880, 270

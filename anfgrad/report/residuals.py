@@ -4,13 +4,13 @@ import functools
 from collections import Counter
 from collections.abc import Iterable
 
-from anfgrad.findings import is_jax_backward, line_near
 from anfgrad.ir import ops
-from anfgrad.ir.cost import Costs
-from anfgrad.ir.fusion import is_free
+from anfgrad.ir.analysis.cost import Costs
+from anfgrad.ir.analysis.fusion import is_free
+from anfgrad.ir.analysis.phases import Phase, phase_of
 from anfgrad.ir.graph import Atom, Graph, Node, Var
-from anfgrad.ir.phases import Phase, phase_of
 from anfgrad.ir.types import nbytes
+from anfgrad.report.advice import is_jax_backward, line_near
 
 # An amount for each `file:line`.
 ByLine = Counter[str | None]

@@ -7,10 +7,10 @@ one, and has a result of its own type to replace it.
 from collections import Counter
 from collections.abc import Sequence
 
-from anfgrad.findings import is_jax_backward
 from anfgrad.ir import ops
 from anfgrad.ir.graph import Atom, Graph, Node
 from anfgrad.ir.types import TOKEN, is_array, is_differentiable
+from anfgrad.report.advice import is_jax_backward
 
 WEIGHTS, STATE, OTHER = "weights", "optimizer state", "other arguments"
 

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from anfgrad.budget import show_bytes
-from anfgrad.driver import Program
-from anfgrad.findings import JAX_GRAD_ADVICE, jax_gradient_line, largest_tensors
+from anfgrad.compiler.budget import show_bytes
+from anfgrad.compiler.search import Program
 from anfgrad.ir.graph import Graph
 from anfgrad.ir.source import where
 from anfgrad.ir.types import nbytes, show
 from anfgrad.passes.pipeline import Stage
+from anfgrad.report.advice import JAX_GRAD_ADVICE, jax_gradient_line, largest_tensors
 from anfgrad.report.launches import folded, line_of, shared_graphs, with_singles_joined
 from anfgrad.report.residuals import Residuals
 from anfgrad.report.timeline import PARTS, Moment

@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from anfgrad.driver import Program
-from anfgrad.ir.cost import Costs, total_bytes
+from anfgrad.compiler.search import Program
+from anfgrad.ir.analysis.cost import Costs, total_bytes
+from anfgrad.ir.analysis.memory import MemoryModel
+from anfgrad.ir.analysis.phases import Phase
 from anfgrad.ir.graph import Atom, Graph
-from anfgrad.ir.phases import Phase
 from anfgrad.ir.types import nbytes
-from anfgrad.passes.memory import MemoryModel
 from anfgrad.report.residuals import Residuals, operands_of
 from anfgrad.report.roles import OTHER, STATE, WEIGHTS
 

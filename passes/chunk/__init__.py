@@ -11,9 +11,9 @@ from collections.abc import Callable, Container
 from typing import NamedTuple
 
 from anfgrad.ir import ops
+from anfgrad.ir.analysis.cost import total_bytes
+from anfgrad.ir.analysis.fusion import materialised
 from anfgrad.ir.builder import Builder, map_graphs
-from anfgrad.ir.cost import total_bytes
-from anfgrad.ir.fusion import materialised
 from anfgrad.ir.graph import Atom, Graph, Node, Var
 from anfgrad.ir.source import Source
 from anfgrad.ir.types import Type, nbytes

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass
 
-from anfgrad.ir.cost import matmul_flops
+from anfgrad.ir.analysis.cost import matmul_flops
 from anfgrad.ir.graph import Atom, Graph, Var
 from anfgrad.ir.types import nbytes, size
 from anfgrad.passes.chunk.axes import Split, lengths, splits

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from anfgrad.ad.custom import identify_rules
 from anfgrad.ad.expand import is_innermost_j
 from anfgrad.ir import ops
+from anfgrad.ir.analysis.cost import Costs
 from anfgrad.ir.builder import Builder, map_graphs, memoised
-from anfgrad.ir.cost import Costs
 from anfgrad.ir.graph import Graph
 from anfgrad.passes.outline.layers import share_repeats, unify_calls
 from anfgrad.passes.outline.slices import merge_slices

@@ -11,8 +11,8 @@ from collections.abc import Hashable, Iterator, Sequence
 import numpy as np
 
 from anfgrad.ir import effects, ops
+from anfgrad.ir.analysis.cost import Costs
 from anfgrad.ir.builder import Builder
-from anfgrad.ir.cost import Costs
 from anfgrad.ir.graph import Atom, Graph, Node, Op
 from anfgrad.ir.types import size
 from anfgrad.passes.extract import Liveness, as_call, extract

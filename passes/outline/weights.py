@@ -7,7 +7,7 @@ a cast at the far end. Within its layer it fuses, and the layer's update can fol
 import dataclasses
 import itertools
 
-from anfgrad.ir.fusion import is_fused
+from anfgrad.ir.analysis.fusion import is_fused
 from anfgrad.ir.graph import Atom, Graph, Node, is_scalar
 from anfgrad.passes.order import in_dependency_order
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from anfgrad.ir.cost import matmul_flops, total_bytes
+from anfgrad.ir.analysis.cost import matmul_flops, total_bytes
 from anfgrad.ir.graph import Atom, Node, types_of
 from anfgrad.passes.parallel.collectives import bucket
 from anfgrad.passes.parallel.layout import Layout, Spec

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from jax.typing import DTypeLike
 
 from anfgrad.ir import ops
-from anfgrad.ir.cost import matmul_flops, total_bytes
+from anfgrad.ir.analysis.cost import matmul_flops, total_bytes
 from anfgrad.ir.families import is_barrier
 from anfgrad.ir.graph import Atom, Graph, Node
 from anfgrad.ir.types import is_array

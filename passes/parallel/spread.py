@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from jax import lax
 
 from anfgrad.ir import ops
+from anfgrad.ir.analysis.cost import matmul_flops
 from anfgrad.ir.builder import Builder
-from anfgrad.ir.cost import matmul_flops
 from anfgrad.ir.graph import Atom, Graph, Node, Op, Var, types_of
 from anfgrad.ir.importer import apply
 from anfgrad.ir.types import is_differentiable, size, stacked

@@ -8,12 +8,12 @@ from typing import NamedTuple
 from anfgrad.ad.differentiator import Differentiator
 from anfgrad.ad.kgraph import Flags, Flows, Joint
 from anfgrad.ir import ops
-from anfgrad.ir.cost import Costs, total_bytes
+from anfgrad.ir.analysis.cost import Costs, total_bytes
+from anfgrad.ir.analysis.memory import MemoryModel
 from anfgrad.ir.graph import Atom, Graph, Node, free_vars, live_nodes
 from anfgrad.ir.importer import without_custom_rules
 from anfgrad.ir.types import nbytes
 from anfgrad.passes.chunk import chunk
-from anfgrad.passes.memory import MemoryModel
 from anfgrad.passes.recompute.loops import Depth, deepen, depths
 
 # Prices for a kept byte, as multiples of what rebuilding everything costs for each byte it spares.

@@ -13,9 +13,9 @@ from scipy.sparse import csgraph, csr_array
 from anfgrad.ad.cut import can_rebuild
 from anfgrad.ad.kgraph import Joint
 from anfgrad.ir import ops
-from anfgrad.ir.cost import Costs
+from anfgrad.ir.analysis.cost import Costs
+from anfgrad.ir.analysis.fusion import is_free
 from anfgrad.ir.families import REDUCTIONS
-from anfgrad.ir.fusion import is_free
 from anfgrad.ir.graph import Atom, Var, free_vars
 from anfgrad.ir.types import TOKEN, nbytes
 

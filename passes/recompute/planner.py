@@ -15,8 +15,8 @@ from anfgrad.ad.differentiator import Differentiator
 from anfgrad.ad.expand import is_innermost_j
 from anfgrad.ad.kgraph import unmasked
 from anfgrad.ir import ops
+from anfgrad.ir.analysis.cost import Costs, total_bytes
 from anfgrad.ir.builder import Builder
-from anfgrad.ir.cost import Costs, total_bytes
 from anfgrad.ir.graph import Atom, Graph, Node, Op
 from anfgrad.passes.extract import Liveness, as_call
 from anfgrad.passes.group import open_lone_calls

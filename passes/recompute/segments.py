@@ -5,8 +5,8 @@ import itertools
 import numpy as np
 
 from anfgrad.ir import ops
-from anfgrad.ir.cost import total_bytes
-from anfgrad.ir.fusion import is_free
+from anfgrad.ir.analysis.cost import total_bytes
+from anfgrad.ir.analysis.fusion import is_free
 from anfgrad.ir.graph import Graph
 from anfgrad.passes.extract import Liveness
 

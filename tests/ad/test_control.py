@@ -8,7 +8,7 @@ from jax import lax
 from numpy.testing import assert_allclose
 
 import anfgrad as ag
-from tests.gradient_check import check_gradient, check_gradients, random_array
+from tests.support.gradient_check import check_gradient, check_gradients, random_array
 
 X, W, ROWS = random_array(3), random_array(3, 3), random_array(4, 3)
 

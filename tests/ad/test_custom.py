@@ -12,7 +12,7 @@ from jax.experimental import pallas
 from numpy.testing import assert_allclose
 
 import anfgrad as ag
-from tests.gradient_check import check_gradient, check_gradients, random_array
+from tests.support.gradient_check import check_gradient, check_gradients, random_array
 
 X = random_array(3)
 

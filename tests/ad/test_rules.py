@@ -10,8 +10,8 @@ from jax import lax
 from jax.extend.core.primitives import add_jaxvals_p
 
 from anfgrad.ad.rules import RULES
-from tests.gradient_check import check_gradients
-from tests.gradient_check import random_array as array
+from tests.support.gradient_check import check_gradients
+from tests.support.gradient_check import random_array as array
 
 X, Y = array(3), array(3, seed=1)
 POSITIVE = array(3, low=0.5, high=2.0)

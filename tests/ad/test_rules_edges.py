@@ -9,8 +9,8 @@ import pytest
 from jax import lax
 
 import anfgrad as ag
-from tests.gradient_check import check_gradients
-from tests.gradient_check import random_array as array
+from tests.support.gradient_check import check_gradients
+from tests.support.gradient_check import random_array as array
 
 TIED = np.array([[1.0, 3.0, 3.0, 0.0], [3.0, 3.0, 0.0, 0.0]])
 AROUND_ZERO = np.array([-1.0, -0.0, 0.0, 2.0])

@@ -20,7 +20,7 @@ from anfgrad.ir.graph import Const, Graph, Node, fresh, single_node
 from anfgrad.ir.printer import format_graph
 from anfgrad.ir.verifier import verify
 from anfgrad.passes.pipeline import Context, optimise
-from tests.graphs import graph_of, only, op_names
+from tests.support.graphs import graph_of, only, op_names
 
 SCALAR, VECTOR = (jax.core.ShapedArray(shape, np.float32) for shape in [(), (2,)])
 ONE, X = np.float32(1), np.ones(2, np.float32)

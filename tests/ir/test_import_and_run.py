@@ -16,7 +16,7 @@ from anfgrad.ir.importer import trace
 from anfgrad.ir.source import where
 from anfgrad.ir.types import TOKEN
 from anfgrad.ir.verifier import verify
-from tests.graphs import graph_of, only, op_names
+from tests.support.graphs import graph_of, only, op_names
 
 X = jnp.array([1.0, -2.0, 3.0])
 

@@ -12,7 +12,7 @@ from anfgrad.ir.errors import InvalidGraphError
 from anfgrad.ir.evaluator import Interpreter
 from anfgrad.ir.graph import single_node
 from anfgrad.passes.finalise import finalise, validate
-from tests.graphs import after, graph_of, only, op_names
+from tests.support.graphs import after, graph_of, only, op_names
 
 X = jnp.array([1.0, -2.0, 3.0])
 

@@ -11,7 +11,7 @@ from anfgrad.ir.builder import Builder
 from anfgrad.ir.graph import fresh
 from anfgrad.passes.closures import as_params, lift_closures, own_arrays
 from anfgrad.passes.interfaces import prune, specialise_constants
-from tests.graphs import after, graph_of, only, op_names
+from tests.support.graphs import after, graph_of, only, op_names
 
 X = jnp.array([1.0, 2.0, 3.0])
 

@@ -9,9 +9,9 @@ import anfgrad as ag
 from anfgrad.ir import ops
 from anfgrad.passes.outline.weights import sink_weight_maps
 from anfgrad.passes.products import put_batch_axes_first
-from tests.graphs import after, op_names
-from tests.memory.support import layers, rows, stack
-from tests.sharing.support import accelerator, assert_close, executed, final_graph, normal
+from tests.support.budgets import layers, rows, stack
+from tests.support.graphs import after, op_names
+from tests.support.layers import accelerator, assert_close, executed, final_graph, normal
 
 
 def narrowed(tree):

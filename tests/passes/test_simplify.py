@@ -13,7 +13,7 @@ from anfgrad.ir.builder import Builder
 from anfgrad.ir.graph import START, fresh
 from anfgrad.ir.types import TOKEN
 from anfgrad.passes.simplify import REWRITES, simplify
-from tests.graphs import after, graph_of, op_names
+from tests.support.graphs import after, graph_of, op_names
 
 ODD = jnp.array([[1.001, -0.0, np.inf], [np.nan, 0.0, -3e38]])
 SQUARE = jnp.arange(4.0).reshape(2, 2)

@@ -12,8 +12,8 @@ from anfgrad.ir import ops
 from anfgrad.ir.evaluator import Interpreter
 from anfgrad.passes.pipeline import Context, optimise
 from anfgrad.passes.softmax import join_softmaxes
-from tests.graphs import graph_of
-from tests.sharing.support import assert_close, normal
+from tests.support.graphs import graph_of
+from tests.support.layers import assert_close, normal
 
 X, WEIGHTS = 4 * normal(0, 3, 3), normal(1, 3, 3)
 

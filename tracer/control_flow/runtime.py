@@ -29,7 +29,7 @@ from anfgrad.tracer.control_flow.session import (
     under_traced_condition,
 )
 from anfgrad.tracer.control_flow.stand_ins import Tracer, like_operands, number
-from anfgrad.tracer.read_hooks import (
+from anfgrad.tracer.guards.read_hooks import (
     imported,
     may_rebind,
     outer,

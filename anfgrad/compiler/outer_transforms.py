@@ -1,0 +1,173 @@
+"""What our nodes mean to JAX: how the carrier runs, lowers, batches and takes a JVP.
+
+Under a JAX transform, a node is expanded in place, as far as the graph that still has its
+`stop_gradient`s and custom rules, so that an outer derivative is right.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.interpreters import ad, batching, mlir
+
+from anfgrad.ad.custom import identify_rules
+from anfgrad.ad.expand import is_innermost_j, vmapped
+from anfgrad.backend_xla.device import default_device
+from anfgrad.backend_xla.targets import target_of
+from anfgrad.compiler.search import compile_eager
+from anfgrad.ir import ops
+from anfgrad.ir.carrier import carrier_p, carry, types_of_values, with_tokens, without_tokens
+from anfgrad.ir.errors import refuse
+from anfgrad.ir.evaluator import Evaluator, with_weak_type
+from anfgrad.ir.graph import Graph, Op, selected, single_node
+from anfgrad.ir.types import TOKEN, Type, is_differentiable, stacked
+from anfgrad.passes.pipeline import Context, differentiate
+from anfgrad.tracer.context import settings
+
+Types = tuple[Type, ...]
+_CACHED_NODES = 128
+
+
+def _expanded(op: Op, inputs: Sequence[Type], outputs: Sequence[Type]) -> Graph:
+    context = Context(target_of(default_device()), final=False)
+    return differentiate(single_node(op, inputs, outputs, None), context)
+
+
+def _evaluate(graph: Graph, values: Sequence[Any], outputs: Sequence[Type]) -> list[Any]:
+    return list(map(with_weak_type, Evaluator().run(graph, values), outputs))
+
+
+def run_in_place(op: Op, values: Sequence[Any], outputs: Sequence[Type]) -> list[Any]:
+    """As `carry`, but JAX sees every equation."""
+    return _evaluate(_expanded(op, types_of_values(values), outputs), values, outputs)
+
+
+@functools.lru_cache(maxsize=_CACHED_NODES)
+def _as_function(op: Op, inputs: Types, outputs: Types) -> Callable[..., list[Any]]:
+    graph = _expanded(op, inputs, outputs)
+
+    def anfgrad(*arrays: Any) -> list[Any]:
+        return without_tokens(_evaluate(graph, with_tokens(arrays, inputs), outputs))
+
+    return jax.jit(anfgrad)
+
+
+@functools.lru_cache(maxsize=_CACHED_NODES)
+def _as_program(op: Op, inputs: Types, outputs: Types, *key: Any) -> Callable[..., Sequence[Any]]:
+    return compile_eager(single_node(op, inputs, outputs, None), key[0])
+
+
+def _refuse_state(op: Op, transform: str) -> NoReturn:
+    assert isinstance(op, ops.Load | ops.Assign)
+    verb = "read" if isinstance(op, ops.Load) else "written"
+    refuse(
+        f"{op.parameter!r} is {verb} under {transform}.",
+        "Use ag.compile and ag.grad there, or use the Parameter outside and pass its value.",
+    )
+
+
+@carrier_p.def_impl
+def _run(*arrays: Any, op: Op, inputs: Types, outputs: Types, lease: Any) -> Sequence[Any]:
+    match op:
+        case ops.Load():
+            return [op.parameter.value]
+        case ops.Assign():
+            op.parameter.assign(*arrays)
+            return []
+        case ops.Print():
+            jax.effects_barrier()
+            op.write(*arrays)
+            return []
+        case ops.J() if is_innermost_j(op):
+            op = identify_rules(op)  # So that the function's next trace finds this program.
+    places = tuple(x.sharding if getattr(x, "committed", False) else None for x in arrays)
+    with jax.disable_jit(False):
+        program = _as_program(op, inputs, outputs, places, settings())
+        return program([jnp.asarray(x) for x in arrays])
+
+
+def _inline(*arrays: Any, op: Op, inputs: Types, outputs: Types, lease: Any) -> list[Any]:
+    if isinstance(op, ops.Load | ops.Assign):
+        _refuse_state(op, "jax.jit or a JAX loop, outside ag.compile")
+    return _as_function(op, inputs, outputs)(*arrays)
+
+
+def _jvp(
+    primals: Sequence[Any], tangents: Sequence[Any], lease: Any, **params: Any
+) -> tuple[Any, Any]:
+    if isinstance(params["op"], ops.Assign):
+        _refuse_state(params["op"], "a JAX derivative")
+    moving = [type(t) is not ad.Zero and is_differentiable(jax.typeof(t)) for t in tangents]
+    if isinstance(params["op"], ops.Print) or not any(moving):
+        results = carrier_p.bind(*primals, lease=lease, **params)
+        return results, [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
+    function = _varying(_as_function(**params), primals, moving)
+    return jax.jvp(function, selected(primals, moving), selected(tangents, moving))
+
+
+def _transpose(cotangents: Sequence[Any], *args: Any, lease: Any, **params: Any) -> list[Any]:
+    linear = [ad.is_undefined_primal(x) for x in args]
+    function = _varying(_as_function(**params), args, linear)
+    transposed = jax.linear_transpose(function, *(x.aval for x in selected(args, linear)))
+    found = iter(transposed(list(map(ad.instantiate_zeros, cotangents))))
+    return [next(found) if flag else None for flag in linear]
+
+
+def _varying(fn: Callable[..., Any], args: Sequence[Any], flags: list[bool]) -> Callable[..., Any]:
+    def of_flagged(*varied: Any) -> Any:
+        rest = iter(varied)
+        return fn(*(next(rest) if flag else x for flag, x in zip(flags, args, strict=True)))
+
+    return of_flagged
+
+
+def _batch(
+    axis: Any,
+    arrays: Sequence[Any],
+    dims: Sequence[Any],
+    *,
+    op: Op,
+    inputs: Types,
+    outputs: Types,
+    lease: Any,
+) -> tuple[Sequence[Any], Sequence[Any]]:
+    values, axes = with_tokens(arrays, inputs), tuple(with_tokens(dims, inputs))
+    count = len(outputs) - outputs.count(TOKEN)
+    if all(dim is None for dim in dims):
+        return without_tokens(carry(op, values, outputs)), [None] * count
+    if isinstance(op, ops.Assign):
+        _refuse_state(op, "jax.vmap, with one value for each element")
+    if isinstance(op, ops.Fence):
+        return carry(op, values, types_of_values(values)), dims
+    if isinstance(op, ops.Print):
+
+        def one(i: Any, _: None) -> tuple[Any, None]:
+            row = [x if a is None else jnp.take(x, i, a) for x, a in zip(values, axes, strict=True)]
+            carry(op, row, outputs)
+            return i + 1, None
+
+        lax.scan(one, 0, length=axis.size)
+        return [], []
+    batched, types = _batched(op, inputs, outputs, axes, axis.size, types_of_values(values))
+    return without_tokens(carry(batched, values, types)), [0] * count
+
+
+@functools.lru_cache(maxsize=_CACHED_NODES)
+def _batched(
+    op: Op, inputs: Types, outputs: Types, axes: tuple[int | None, ...], length: int, types: Types
+) -> tuple[Op, Sequence[Type]]:
+    if isinstance(op, ops.Call):
+        graph = vmapped(op.graph, axes, length, types)
+        return dataclasses.replace(op, graph=graph), graph.output_types
+    stacked_outputs = [type if type is TOKEN else stacked(type, length) for type in outputs]
+    return ops.Batched(single_node(op, inputs, outputs, None), axes, length), stacked_outputs
+
+
+mlir.register_lowering(carrier_p, mlir.lower_fun(_inline, multiple_results=True), cacheable=False)
+ad.primitive_jvps[carrier_p] = _jvp
+ad.primitive_transposes[carrier_p] = _transpose
+batching.fancy_primitive_batchers[carrier_p] = _batch

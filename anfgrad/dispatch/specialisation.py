@@ -1,0 +1,227 @@
+"""A compiled function at one signature: its trace, its program, and how a call reaches that."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from anfgrad.backend_xla.build import Boundary
+from anfgrad.backend_xla.kernels import KernelCache
+from anfgrad.compiler.closed import close
+from anfgrad.compiler.options import Options
+from anfgrad.ir.errors import leaked_tracer, refuse
+from anfgrad.ir.importer import constrain
+from anfgrad.ir.types import TOKEN
+from anfgrad.passes.parallel.layout import read_spec
+from anfgrad.passes.pipeline import Stage
+from anfgrad.report import Report
+from anfgrad.runtime.execution import Execution
+from anfgrad.runtime.mesh_arguments import MeshArguments
+from anfgrad.runtime.mesh_execution import MeshExecution
+from anfgrad.runtime.placing import check_named_meshes, on_target, placement
+from anfgrad.tracer.capture import name_of
+from anfgrad.tracer.context import settings
+from anfgrad.tracer.guards import reads
+from anfgrad.tracer.leaves import Template, spread
+from anfgrad.tracer.nnx.calls import Copies, Outcome
+from anfgrad.tracer.parameter import Parameter, Storage
+from anfgrad.tracer.signature import Arguments, ArgumentSet
+
+_MOST_PLACEMENTS = 4
+
+
+class Specialisation:
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        options: Options,
+        arguments: Arguments,
+        donated: ArgumentSet,
+        as_themselves: Sequence[Parameter | None],
+        kernels: KernelCache,
+    ) -> None:
+        self._options, self._kernels = options, kernels
+        # A Parameter that is passed in is traced as a stand-in, so that another can take its place.
+        stand_ins = {p: p if p in as_themselves else _stand_in(p) for p in arguments.parameters}
+        self._passed = {p: i for i, p in enumerate(stand_ins.values())}
+        template = arguments.template(stand_ins)
+        self._is_donated = arguments.within(donated) if donated else [False] * len(arguments.arrays)
+
+        def of_arrays(*arrays: Any) -> Any:
+            copies = Copies(template.fill(arrays))
+            result = copies.call(fn)
+            # An NNX object goes on using what the step has not replaced, such as frozen weights.
+            kept = set(map(id, copies.arrays()))
+            self._is_donated = [d and id(x) not in kept for d, x in zip(self._is_donated, arrays)]
+            return result
+
+        start = time.perf_counter()
+        parallel = options.parallel
+        with jax.set_mesh(parallel.auto_mesh) if parallel else contextlib.nullcontext():
+            closed = close(of_arrays, arguments.types, name_of(fn), only_tracers=False)
+        self._closed = closed
+        self._capture = Stage("capture", time.perf_counter() - start, closed.captured)
+        known = reads.active.reads.parameters if reads.active.reads else set()
+        self._closed_over = known.union(closed.touched).difference(self._passed)
+        self._inspects_passed = not known.isdisjoint(self._passed)
+        self.holds_tracers = any(isinstance(a.value, jax.core.Tracer) for a in closed.graph.arrays)
+        self._returns_parameters = any(isinstance(x, Parameter) for x in closed.result.leaves)
+        self._passed_at = [
+            (i, self._passed[p]) for i, p in enumerate(closed.touched) if p in self._passed
+        ]
+
+        self._fn, self._asked_in = fn, arguments.spread(options.in_shardings)
+        self._is_on_mesh = parallel is not None
+        self._lock = threading.Lock()
+        self._executions: list[Execution] = []
+        # Where the signature settles every placement, for as long as no Parameter moves.
+        self._settled: tuple[int, Execution | None] = (0, None)
+
+    def unreplaceable(self, passed: Sequence[Parameter]) -> tuple[Parameter | None, ...]:
+        """Those that the function could tell from their stand-ins, or nothing if there are none."""
+        if self._inspects_passed:
+            return tuple(passed)
+        if self._closed_over.isdisjoint(passed):
+            return ()
+        return tuple(p if p in self._closed_over else None for p in passed)
+
+    def call(self, arguments: Arguments) -> Any:
+        """Within another trace, the function is one plain call."""
+        arrays = _constrained(arguments.arrays, self._asked_in)
+        if self._options.out_shardings is None:
+            return self._closed.call(arrays, None)
+        structure: Any
+        leaves, structure = jax.tree.flatten(self._closed.call(arrays, None))
+        return structure.unflatten(_constrained(leaves, self._asked_out(structure)))
+
+    def run(self, arguments: Arguments) -> Any:
+        (moves, execution), touched = self._settled, self._closed.touched
+        if execution is None or moves != Storage.moves:
+            moves, touched = Storage.moves, self._touched(arguments)
+            execution = self._execution(arguments, touched)
+            if not (self._is_on_mesh or self._passed_at):
+                self._settled = moves, execution
+        outputs = execution.run(arguments, touched)
+        result = self._closed.result
+        if self._returns_parameters:
+            holes = [i in result.holes for i in range(len(result.leaves))]
+            result = Template(self._actual(result.leaves, arguments), result.structure, holes)
+        return result.fill(outputs)
+
+    def prepare(self, arguments: Arguments) -> None:
+        """Compile, if that is still to do."""
+        if self.holds_tracers or any(isinstance(x, jax.core.Tracer) for x in arguments.arrays):
+            raise leaked_tracer()
+        self._execution(arguments, self._touched(arguments)).prepare(arguments)
+
+    def report(self, arguments: Arguments) -> Report:
+        touched = self._touched(arguments)
+        execution = self._execution(arguments, touched)
+        program = execution.program
+        return Report(
+            self._closed,
+            program,
+            [self._capture, *program.stages],
+            [*(parameter.name or "Parameter" for parameter in touched), *self._names(arguments)],
+            arguments.like_positional(execution.in_shardings(arguments)),
+            lambda: execution.compile(None),
+        )
+
+    def _names(self, arguments: Arguments) -> list[str]:
+        return arguments.of_arrays(arguments.names(self._fn))
+
+    def _touched(self, arguments: Arguments) -> list[Parameter]:
+        touched = self._closed.touched
+        if self._passed_at:
+            touched = list(touched)
+            for i, passed in self._passed_at:
+                touched[i] = arguments.parameters[passed]
+        return touched
+
+    def _actual(self, items: list[Any], arguments: Arguments) -> list[Any]:
+        return [
+            arguments.parameters[self._passed[x]]
+            if isinstance(x, Parameter) and x in self._passed
+            else x
+            for x in items
+        ]
+
+    def _execution(self, arguments: Arguments, touched: Sequence[Parameter]) -> Execution:
+        with self._lock:
+            for execution in self._executions:
+                if execution.suits(arguments, touched):
+                    return execution
+            parts = self._closed, self._boundary(arguments, touched), self._options, self._kernels
+            if self._is_on_mesh:
+                assert isinstance(arguments, MeshArguments)
+                execution = MeshExecution(*parts, arguments, self._names(arguments))
+            else:
+                execution = Execution(*parts)
+            self._executions = [execution, *self._executions][:_MOST_PLACEMENTS]
+            return execution
+
+    def _boundary(self, arguments: Arguments, touched: Sequence[Parameter]) -> Boundary:
+        closed, written = self._closed, set(self._closed.written)
+        asked_out = self._asked_out(closed.result.structure)
+        found = zip(self._asked_in, map(placement, arguments.arrays), strict=True)
+        boundary = Boundary(
+            donated=[*(parameter in written for parameter in closed.touched), *self._is_donated],
+            in_shardings=[
+                *(parameter.placement for parameter in touched),
+                *(self._as_sharding(asked) or now for asked, now in found),
+            ],
+            result_types=[
+                *(parameter.type for parameter in closed.written),
+                *(t for t in closed.graph.output_types[len(written) :] if t is not TOKEN),
+            ],
+            out_shardings=[
+                *[None] * len(written),
+                *(self._as_sharding(asked_out[i]) for i in closed.result.holes),
+            ],
+            options=dict(self._options.compiler_options or {}),
+            settings=settings(),
+        )
+        target, parallel = self._options.target, self._options.parallel
+        boundary = boundary if target is None else on_target(boundary, target, parallel)
+        if parallel is None:
+            check_named_meshes(closed.graph, boundary)
+        return boundary
+
+    def _as_sharding(self, given: Any) -> Any:
+        if not isinstance(given, jax.P):
+            return given
+        parallel = self._options.parallel
+        mesh = parallel.auto_mesh if parallel else jax.sharding.get_mesh()
+        if mesh.empty:
+            step = "Call under jax.set_mesh, or give a NamedSharding."
+            refuse(f"the sharding {given} has no mesh.", step)
+        named = (name for axes in read_spec(given, 0) for name in axes)
+        if unknown := next((name for name in named if name not in mesh.axis_names), None):
+            axes = ", ".join(map(repr, mesh.axis_names))
+            refuse(f"the mesh has no axis {unknown!r}, as {given} needs.", f"Its axes are {axes}.")
+        return jax.NamedSharding(mesh, given)
+
+    def _asked_out(self, structure: Any) -> list[Any]:
+        asked, root = self._options.out_shardings, structure.node_data()
+        if asked is None:
+            return [None] * structure.num_leaves  # type: ignore[no-any-return]
+        if root is not None and root[0] is Outcome:
+            asked = Outcome(asked, None)  # type: ignore[arg-type]
+        return spread(asked, structure, "out_shardings")
+
+
+def _stand_in(parameter: Parameter) -> Parameter:
+    stand_in = object.__new__(type(parameter))
+    vars(stand_in).update(vars(parameter))
+    del stand_in.storage
+    return stand_in
+
+
+def _constrained(arrays: Sequence[Any], shardings: Sequence[Any]) -> list[Any]:
+    return [
+        x if sharding is None else constrain(x, sharding)
+        for x, sharding in zip(arrays, shardings, strict=True)
+    ]

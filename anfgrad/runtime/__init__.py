@@ -1,0 +1,1 @@
+"""From a program to results: placing arguments, guarding donations, and writing state."""

@@ -1,0 +1,134 @@
+"""A trace, compiled for one placement of its inputs, and how a call's arrays reach the program."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from anfgrad.backend_xla.absent import is_absent
+from anfgrad.backend_xla.build import Boundary
+from anfgrad.backend_xla.kernels import KernelCache
+from anfgrad.backend_xla.targets import target_of
+from anfgrad.compiler.budget import Budget
+from anfgrad.compiler.closed import Closed
+from anfgrad.compiler.options import Options
+from anfgrad.compiler.search import Program, compile_graph, interpret_graph
+from anfgrad.ir.errors import refuse
+from anfgrad.ir.types import is_array, is_ref
+from anfgrad.report.nan_hunt import hunt_nans
+from anfgrad.runtime.placing import placed
+from anfgrad.runtime.state import StatePlan
+from anfgrad.tracer.parameter import Parameter
+from anfgrad.tracer.signature import Arguments
+
+
+class Execution:
+    def __init__(
+        self, closed: Closed, boundary: Boundary, options: Options, kernels: KernelCache
+    ) -> None:
+        self.closed, self.boundary, self.options, self.kernels = closed, boundary, options, kernels
+        self._lock = threading.Lock()
+        self._program: Program | None = None
+        self._execute: Callable[[Sequence[Any]], Sequence[Any]] | None = None
+        self._state = StatePlan.of(closed, None)
+        self._held = boundary.in_shardings[: len(closed.touched)]
+        self._to_place: list[tuple[int, Any, bool]] = []
+        self._overwritten: list[int] = []
+        self._captured: list[Any] = []
+        self._identify: Callable[[Any], Any] = _buffer
+
+    def suits(self, arguments: Arguments, touched: Sequence[Parameter]) -> bool:
+        """The signature settles where the arguments are, but a step on a mesh moves Parameters."""
+        return [parameter.placement for parameter in touched] == self._held
+
+    def compile(self, budget: Budget) -> Program:
+        return compile_graph(self.closed.graph, self.boundary, self.kernels, budget)
+
+    @property
+    def program(self) -> Program:
+        with self._lock:
+            if self._program is None:
+                self._program = self.compile(self.options.memory_budget)
+            return self._program
+
+    def in_shardings(self, arguments: Arguments) -> Sequence[Any]:
+        return self.program.schedule.in_shardings[len(self._held) :]
+
+    def prepare(self, arguments: Arguments) -> None:
+        """Compile, if that is still to do."""
+        if self._execute is not None:
+            return
+        if is_absent(device := self.boundary.device()):
+            refuse(
+                f"the step is compiled for {target_of(device).name}, and no such device is here "
+                "to run it.",
+                "Use `step.explain(...)` to see its plan. To run it here, leave out `target` and "
+                "the devices of ag.target_devices.",
+            )
+        count, moved_to = len(self._held), self.boundary.moved_to
+        if moved_to and (
+            any(held not in (None, moved_to) for held in self._held)
+            or any(map(is_ref, arguments.types))
+        ):
+            refuse(
+                f"the step is compiled for {target_of(device).name}, but it uses a Parameter or a "
+                "ref that is on another device.",
+                "Put that state there with jax.device_put: only other arguments are moved.",
+            )
+        shardings = [moved_to or sharding for sharding in self.boundary.in_shardings[count:]]
+        wanted = zip(shardings, self.boundary.donated[count:], strict=True)
+        is_asked = moved_to is not None or self.options.in_shardings is not None
+        self._to_place = [
+            (i, *how)
+            for i, (x, how) in enumerate(zip(arguments.arrays, wanted, strict=True))
+            if not hasattr(x, "sharding") or (how[0] and is_asked)
+        ]
+        if self.options.is_interpreted:
+            interpret = hunt_nans if self.options.find_nans else interpret_graph
+            self._execute = interpret(self.closed.graph, self.boundary)
+            return
+        schedule = self.program.schedule
+        self._captured = schedule.load()
+        self._state = StatePlan.of(self.closed, schedule)
+        self._overwritten = [i for i in schedule.donated if i >= count]
+        self._execute = schedule
+
+    def run(self, arguments: Arguments, touched: Sequence[Parameter]) -> Sequence[Any]:
+        if self._execute is None:
+            self.prepare(arguments)
+        arrays = arguments.arrays
+        if self._to_place:
+            arrays = list(arrays)
+            for i, sharding, is_donated in self._to_place:
+                arrays[i] = placed(arrays[i], sharding, is_donated)
+        return self.launch(arrays, touched)
+
+    def launch(self, arrays: Sequence[Any], touched: Sequence[Parameter]) -> Sequence[Any]:
+        return self._state.run(self._launch, touched, arrays) if touched else self._launch(arrays)
+
+    def _launch(self, arrays: Sequence[Any]) -> Sequence[Any]:
+        assert self._execute is not None
+        if self._overwritten:
+            # Two array objects share a buffer only straight from set-up code, so after the first
+            # call the objects alone are compared.
+            identify, self._identify = self._identify, id
+            buffers = [*map(identify, arrays), *map(identify, self._captured)]
+            if len(set(buffers)) < len(buffers):
+                arrays, counts = list(arrays), Counter(buffers)
+                for i in self._overwritten:
+                    if counts[buffers[i]] > 1:
+                        arrays[i] = jnp.copy(arrays[i])
+        return self._execute(arrays)
+
+
+def _buffer(array: Any) -> Any:
+    if (
+        not is_array(jax.typeof(array))
+        or not array.size
+        or jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+    ):
+        return id(array)
+    return array.addressable_data(0).unsafe_buffer_pointer()

@@ -1,0 +1,106 @@
+"""Runs a step that reads and writes Parameters, so that they all end up from one step."""
+
+import _signal  # type: ignore[import-not-found]
+import operator
+import signal
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import jax.numpy as jnp
+
+from anfgrad.backend_xla.schedule import Schedule
+from anfgrad.compiler.closed import Closed
+from anfgrad.tracer.parameter import STATE_LOCK, Parameter
+
+T = TypeVar("T")
+_storage, _array, _is_shared = map(operator.attrgetter, ("storage", "array", "is_shared"))
+
+
+class StatePlan(NamedTuple):
+    """What a program does to the buffers of the Parameters that it touches, by their positions."""
+
+    written: list[int]
+    overwritten: list[int]  # In place.
+    shared: list[int]  # These may have a second holder afterwards.
+
+    @classmethod
+    def of(cls, closed: Closed, schedule: Schedule | None) -> "StatePlan":
+        position = {parameter: i for i, parameter in enumerate(closed.touched)}
+        written = [position[parameter] for parameter in closed.written]
+        if schedule is None:  # The interpreter may pass any array through.
+            return cls(written, [], list(position.values()))
+        returned = Counter(schedule.graph.outputs)
+        computed = {output for launch in schedule.launches for output in launch.part.outputs}
+        final = dict(zip(written, schedule.graph.outputs, strict=False))
+        shared = [
+            i
+            for i, param in enumerate(schedule.params[: len(position)])
+            if (
+                returned[final[i]] > 1 or final[i] not in computed
+                if i in final
+                else param in returned
+            )
+        ]
+        return cls(written, [i for i in schedule.donated if i in final], shared)
+
+    def run(
+        self,
+        launch: Callable[[Sequence[Any]], Sequence[Any]],
+        touched: Sequence[Parameter],
+        arrays: Sequence[Any],
+    ) -> Sequence[Any]:
+        """`launch` maps `(*touched, *arrays)` to `(*written, *results)`; this gives the results."""
+        with STATE_LOCK:
+            if self.written:
+                return uninterrupted(self._run, launch, touched, arrays)
+            return self._run(launch, touched, arrays)
+
+    def _run(
+        self,
+        launch: Callable[[Sequence[Any]], Sequence[Any]],
+        touched: Sequence[Parameter],
+        arrays: Sequence[Any],
+    ) -> Sequence[Any]:
+        storages = list(map(_storage, touched))
+        inputs = list(map(_array, storages))
+        any_shared = any(map(_is_shared, storages))
+        if any_shared:
+            for i in (i for i in self.overwritten if storages[i].is_shared):
+                # Its own array stays in place meanwhile, so a failure loses nothing of it.
+                inputs[i] = jnp.copy(touched[i].value)
+        try:
+            outputs = launch([*inputs, *arrays])
+        except Exception as error:
+            if lost := [p for p in touched if p.storage.array.is_deleted()]:
+                error.add_note(
+                    f"{len(lost)} of the step's Parameters have lost their values, {lost[0]!r} "
+                    "among them: a step failed while writing them in place, or their `.value` was "
+                    "donated. Assign all of them again from a checkpoint."
+                )
+            raise
+        for i, array in zip(self.written, outputs, strict=False):
+            storages[i].array = array
+        if any_shared:
+            for i in self.written:
+                storages[i].is_shared = False
+        for i in self.shared:
+            storages[i].is_shared = True
+        return outputs[len(self.written) :]
+
+
+def uninterrupted(fn: Callable[..., T], *args: Any) -> T:
+    """Ctrl-C waits until `fn` has returned."""
+    received: list[Any] = []
+    try:
+        # `signal.signal` wraps this in enum lookups, which take a tenth of a small step's time.
+        previous = _signal.signal(signal.SIGINT, lambda *arguments: received.append(arguments))
+    except ValueError:  # Only the main thread handles signals, and this is another.
+        previous = None
+    try:
+        return fn(*args)
+    finally:
+        if previous is not None:
+            _signal.signal(signal.SIGINT, previous)
+        if received:
+            signal.raise_signal(signal.SIGINT)

@@ -1,0 +1,1 @@
+"""Questions about a graph: its cost, its memory, its phases, and how its axes flow."""

@@ -1,0 +1,1 @@
+"""Models, program generators and checks that several tests share."""

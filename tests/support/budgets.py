@@ -1,0 +1,47 @@
+"""A small stack of layers, and ways to hold a step to a budget."""
+
+import jax
+import jax.numpy as jnp
+
+import anfgrad as ag
+from anfgrad.ir.types import nbytes
+from tests.support.layers import assert_close, normal
+
+ROWS, WIDTH, HIDDEN = 256, 8, 32
+
+
+def layer(w, x):
+    return x + 0.3 * jnp.tanh(jnp.sin(x @ w["up"]) @ w["down"])
+
+
+def stack(weights, x, layer=layer):
+    for w in weights:
+        x = layer(w, x)
+    return (x**2).mean()
+
+
+def layers(depth):
+    return [
+        {"up": normal(i, WIDTH, HIDDEN), "down": normal(100 + i, HIDDEN, WIDTH)}
+        for i in range(depth)
+    ]
+
+
+def rows(*leading):
+    return normal(7, 1, *leading, ROWS, WIDTH)[0]
+
+
+def bytes_of(*trees):
+    return sum(nbytes(jax.typeof(leaf)) for leaf in jax.tree.leaves(trees))
+
+
+def assert_fits(step_of, args, share, tolerance=1e-4):
+    """`step_of(ag)` gives what `step_of(jax)` gives, in `share` of the working memory it takes."""
+    reference = jax.jit(step_of(jax)).lower(*args).compile()
+    expected = reference(*args)
+    budget = bytes_of(args, expected) + int(share * reference.memory_analysis().temp_size_in_bytes)
+    step = ag.compile(step_of(ag), memory_budget=budget)
+    assert_close(step(*args), expected, tolerance)
+    report = step.explain(*args)
+    assert report.peak_bytes <= budget
+    return report

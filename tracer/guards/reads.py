@@ -1,0 +1,324 @@
+"""Records what a trace reads from outside its arguments: globals, closures, and their parts.
+
+Converted code reports each read as it happens, so a branch that is not taken adds nothing. Only
+objects that were found outside the trace are followed. What the trace itself changes, such as a
+counter, is left out: guarding it would trace for ever.
+"""
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import gc
+import inspect
+import itertools
+import sys
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from types import (
+    CodeType,
+    FunctionType,
+    MappingProxyType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
+from typing import Any
+
+import jax
+import numpy as np
+
+from anfgrad.tracer.control_flow import session
+from anfgrad.tracer.control_flow.libraries import is_users_function, library_of
+from anfgrad.tracer.control_flow.names import names_of
+from anfgrad.tracer.control_flow.reach import instance_fields
+from anfgrad.tracer.control_flow.recompile import converted_code
+from anfgrad.tracer.control_flow.source import nested_code
+from anfgrad.tracer.guards.guard import MISSING, Guard, Place, is_plain
+from anfgrad.tracer.parameter import Parameter
+
+MOST_ITEMS = 1000  # Of a container that is used whole. Past this, only its length is checked.
+_MOST_NESTING = 4
+_ARRAYS = (jax.Array, jax.core.Tracer, np.ndarray)
+_MUTABLE = (dict, list, set)
+_MUTATORS = frozenset({"add", "append", "clear", "extend", "insert", "update"})
+
+
+class Reads:
+    def __init__(self) -> None:
+        self._first: dict[Hashable, Place] = {}  # As each was when the trace first met it.
+        self._read: dict[Hashable, None] = {}
+        self._outside: dict[int, tuple[Any, str]] = {}  # By id: the object, and its name.
+        self._opened: set[tuple[int, bool]] = set()
+        self._functions: dict[FunctionType, None] = {}
+        self.ran: set[int] = set()  # The ids of the code objects that have reported a variable.
+        # Those that it could tell from any other of their type, by identity or by an attribute.
+        self.parameters: set[Parameter] = set()
+
+    def add(self, value: Any, name: str) -> None:
+        """The trace has got hold of `value`, and may call it."""
+        self._follow(value, name)
+        for _ in range(_MOST_NESTING):
+            if isinstance(value, FunctionType) and is_users_function(value):
+                self._functions[value] = None
+            value = _callee(value)
+
+    def _follow(self, value: Any, name: str, nesting: int = 0) -> None:
+        """Count `value` as being from outside, with what a library may hand back from within it."""
+        if id(value) in self._outside or isinstance(value, _ARRAYS):
+            return
+        if type(value) in (dict, set, frozenset):
+            keys = itertools.islice(value, MOST_ITEMS)
+            self.parameters.update(key for key in keys if isinstance(key, Parameter))
+        if is_plain(value):
+            return
+        self._outside[id(value)] = value, name
+        if issubclass(type(value), Parameter):
+            self.parameters.add(value)
+        if isinstance(value, type | ModuleType) or nesting > _MOST_NESTING:
+            return
+        for part_name, part in itertools.islice(_parts(value, name), MOST_ITEMS):
+            self._follow(part, part_name, nesting + 1)
+
+    def include(self, guard: Guard) -> None:
+        """Add the reads of a compiled function that this trace calls."""
+        for key, place in guard.places.items():
+            self._first.setdefault(key, place)
+            self._read[key] = None
+
+    def variable(self, function: Any, name: str, *, read: bool, whole: bool) -> None:
+        if name in function.__code__.co_freevars:
+            cell = function.__closure__[function.__code__.co_freevars.index(name)]
+            get = functools.partial(getattr, cell, "cell_contents")
+            self._meet(id(cell), name, get, read, whole)
+        elif name in function.__globals__:
+            get = functools.partial(dict.get, function.__globals__, name, MISSING)
+            self._meet((id(function.__globals__), name), name, get, read, whole)
+
+    def attribute(self, owner: Any, key: str, *, read: bool, whole: bool) -> None:
+        if issubclass(type(owner), Parameter) and key in vars(owner):
+            self._follow(owner, repr(owner))
+        if id(owner) not in self._outside:
+            return
+        name = f"{self._outside[id(owner)][1]}.{key}"
+        if key == "__dict__":
+            self._follow(instance_fields(owner), name)
+            self._open(instance_fields(owner), read)
+            return
+        found = inspect.getattr_static(owner, key, MISSING)
+        if isinstance(owner, _MUTABLE) and (found is MISSING or callable(found)):
+            if isinstance(owner, dict) and found is MISSING and key in owner:
+                self.item(owner, key, read=read, whole=whole)  # A dict with dots for brackets.
+            else:
+                self._open(owner, read and key not in _MUTATORS)
+        elif _is_stored(owner, key, found):
+            get = functools.partial(getattr, owner, key, MISSING)
+            self._meet((id(owner), ".", key), name, get, read, whole)
+        else:
+            self.add(found, name)
+            if found is MISSING:
+                found = inspect.getattr_static(type(owner), "__getattr__", None)
+            self._run_on(owner, found.fget if isinstance(found, property) else found, name, read)
+
+    def item(self, owner: Any, key: Any, *, read: bool, whole: bool) -> None:
+        """A `key` of MISSING stands for any."""
+        if id(owner) not in self._outside:
+            return
+        if isinstance(owner, collections.UserDict):
+            self.attribute(owner, "data", read=True, whole=False)
+            owner = owner.data
+        if isinstance(owner, dict) and key is not MISSING:
+            get = functools.partial(dict.get, owner, key, MISSING)
+        elif isinstance(owner, list) and isinstance(key, int):
+            get = functools.partial(list.__getitem__, owner, key)
+        else:
+            getter = inspect.getattr_static(type(owner), "__getitem__", None)
+            self._run_on(owner, getter, self._outside[id(owner)][1], read)
+            return
+        name = f"{self._outside[id(owner)][1]}[{key!r}]"
+        self._meet((id(owner), "[", key), name, get, read, whole)
+
+    def fields(self, owner: Any, nesting: int = 0) -> None:
+        """A library reads all of `owner`, to copy it."""
+        if id(owner) not in self._outside or nesting > _MOST_NESTING:
+            return
+        self._open(owner, True)
+        declared = dataclasses.fields(owner) if dataclasses.is_dataclass(owner) else ()
+        for key in [field.name for field in declared] or list(instance_fields(owner)):
+            self.attribute(owner, key, read=True, whole=True)
+            self.fields(getattr(owner, key, None), nesting + 1)
+
+    def _run_on(self, owner: Any, method: Any, name: str, read: bool) -> None:
+        """The user's method will report its own reads. A library's may read anything."""
+        if not (isinstance(method, FunctionType) and is_users_function(method)):
+            self._open(owner, read)
+        elif session.active.session and converted_code(method):
+            session.active.session.reach.add(method)
+        else:
+            self.add(method, name)
+
+    def guard(self) -> Guard | None:
+        searched: set[FunctionType] = set()
+        while pending := [function for function in self._functions if function not in searched]:
+            searched.update(pending)
+            for function in pending:
+                code: CodeType = converted_code(function) or function.__code__
+                if self.ran.isdisjoint(map(id, nested_code(code))):
+                    self._guess(function)
+        places = {key: self._first[key] for key in self._read if self._first[key].holds()}
+        return Guard(places) if places else None
+
+    def leaks(self) -> list[str]:
+        """The names of the places outside where the trace has left a tracer."""
+        return [p.name for p in self._first.values() if isinstance(p.now(), jax.core.Tracer)]
+
+    def _meet(
+        self, key: Hashable, name: str, get: Callable[[], Any], read: bool, whole: bool
+    ) -> None:
+        if key not in self._first:
+            value = Place(name, get, None).now()
+            if isinstance(value, jax.core.Tracer) or _is_library_module(value):
+                return
+            self._first[key] = Place(name, get, value)
+        if read:
+            value = self._first[key].value
+            self._read[key] = None
+            self.add(value, name)
+            if whole:
+                self._open(value, read)
+
+    def _open(self, container: Any, read: bool) -> None:
+        """Meet all of a container that is iterated, unpacked, searched or passed on."""
+        if id(container) not in self._outside or (id(container), read) in self._opened:
+            return
+        self._opened.add((id(container), read))
+        name = self._outside[id(container)][1]
+        if isinstance(container, collections.UserDict | collections.UserList):
+            self.attribute(container, "data", read=read, whole=True)
+        elif isinstance(container, collections.ChainMap):
+            self.attribute(container, "maps", read=read, whole=True)
+        elif isinstance(container, MappingProxyType):
+            (shown,) = gc.get_referents(container)
+            self._follow(shown, name)
+            self._open(shown, read)
+        nnx = sys.modules.get("flax.nnx")
+        if nnx and read and isinstance(container, nnx.Pytree | nnx.Variable):
+            self._open_nnx(nnx, container, name)
+        if isinstance(container, _MUTABLE):
+            length = functools.partial(len, container)
+            self._meet((id(container), len), f"len({name})", length, read, False)
+        if not isinstance(container, (*_MUTABLE, tuple)) or len(container) > MOST_ITEMS:
+            return
+        if isinstance(container, set):
+            self._meet(id(container), name, functools.partial(frozenset, container), read, False)
+        elif isinstance(container, tuple):
+            for part in container:
+                self._open(part, read)
+        else:
+            for key in list(container) if isinstance(container, dict) else range(len(container)):
+                self.item(container, key, read=read, whole=True)
+
+    def _open_nnx(self, nnx: Any, root: Any, root_name: str) -> None:
+        """Flax's own layers report nothing, so their weights and flags all count as read."""
+        for path, node in nnx.iter_graph(root):
+            name = ".".join(map(str, (root_name, *path)))
+            if isinstance(node, nnx.Variable):
+                self._meet(id(node), name, node.get_raw_value, True, False)
+            elif isinstance(node, nnx.Module):
+                for key in (key for key, x in vars(node).items() if isinstance(x, bool | float)):
+                    get = functools.partial(getattr, node, key, MISSING)
+                    self._meet((id(node), ".", key), f"{name}.{key}", get, True, False)
+
+    def _guess(self, function: FunctionType) -> None:
+        """A function that reported nothing has no source, or JAX had its trace cached.
+
+        Its bytecode then has to say what it may have read.
+        """
+        names = names_of(function.__code__)
+        owners = [value for value, _ in self._outside.values() if _is_self_of(function, value)]
+        start = len(self._read)
+        for name in sorted(names.outer - names.rebound):
+            self.variable(function, name, read=True, whole=False)
+        for _ in range(_MOST_NESTING):
+            owners += [self._first[key].value for key in list(self._read)[start:]]
+            start = len(self._read)
+            for owner in owners:
+                if not isinstance(owner, (*_MUTABLE, collections.UserDict)):
+                    for key in sorted(names.attributes):
+                        if inspect.getattr_static(owner, key, MISSING) is not MISSING:
+                            self.attribute(owner, key, read=True, whole=False)
+                elif not names.stores_items and _MUTATORS.isdisjoint(names.attributes):
+                    keys = [
+                        key for key in names.strings if isinstance(owner, dict) and key in owner
+                    ]
+                    for key in keys or [MISSING]:
+                        self.item(owner, key, read=True, whole=False)
+            owners = []
+
+
+def _callee(value: Any) -> Any:
+    """What a call of `value` goes on to call."""
+    if isinstance(value, MethodType | staticmethod | classmethod):
+        return value.__func__
+    if isinstance(value, functools.partial):
+        return value.func
+    if not callable(value) or library_of(type(value).__module__) == "anfgrad":
+        return None
+    fields = instance_fields(value)
+    return fields.get("__wrapped__", inspect.getattr_static(type(value), "__call__", None))
+
+
+def _is_self_of(function: FunctionType, value: Any) -> bool:
+    members = (vars(base).get(function.__name__) for base in type(value).__mro__)
+    return function.__code__.co_argcount > 0 and any(
+        (member.fget if isinstance(member, property) else member) is function for member in members
+    )
+
+
+def _parts(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict):
+        yield from ((f"{name}[{key!r}]", part) for key, part in dict.items(value))
+    elif isinstance(value, list | tuple):
+        yield from ((f"{name}[{i}]", part) for i, part in enumerate(value))
+    elif isinstance(value, MethodType):
+        yield from (("self", value.__self__), (name, value.__func__))
+    elif isinstance(value, functools.partial):
+        yield from ((name, value.func), (f"{name}.args", value.args), *value.keywords.items())
+    elif isinstance(value, FunctionType):
+        yield from ((f"{name}.__defaults__", value.__defaults__), (name, value.__kwdefaults__))
+    if library_of(type(value).__module__) != "anfgrad":
+        yield from ((f"{name}.{key}", part) for key, part in instance_fields(value).items())
+
+
+def _is_stored(owner: Any, key: str, found: Any) -> bool:
+    """Whether reading the attribute runs no code, and gives the same object each time."""
+    if found is MISSING:
+        return not isinstance(owner, ModuleType) and not hasattr(type(owner), "__getattr__")
+    if isinstance(found, MemberDescriptorType):
+        return not isinstance(owner, type)
+    if isinstance(owner, type):
+        return isinstance(found, FunctionType) or not hasattr(type(found), "__get__")
+    is_own = instance_fields(owner).get(key, MISSING) is found
+    intercepts = isinstance(type(owner).__getattribute__, FunctionType)
+    return not intercepts and (is_own or not hasattr(type(found), "__get__"))
+
+
+def _is_library_module(value: Any) -> bool:
+    return isinstance(value, ModuleType) and library_of(value.__name__) is not None
+
+
+class _Active(threading.local):
+    reads: Reads | None = None
+
+
+active = _Active()
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[Reads]:
+    outer = active.reads
+    reads = active.reads = Reads()
+    try:
+        yield reads
+    finally:
+        active.reads = outer

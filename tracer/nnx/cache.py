@@ -1,0 +1,96 @@
+"""Packs the NNX objects of a compiled call without taking them apart again."""
+
+import gc
+import itertools
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from anfgrad.tracer.nnx.heap import Heap, Patch, identical, interned, is_object, is_variable
+
+_CACHED_SNAPSHOTS = 8
+
+
+class Snapshot:
+    """Some objects' patches, which hold for as long as only their Variables' values change."""
+
+    def __init__(self, roots: Sequence[Any]) -> None:
+        heap = Heap()
+        self._patches = []
+        for patch in map(heap.patch, roots):
+            variables = [heap.objects[i] for i in patch.layout.variables]
+            self._patches.append((interned(patch.layout, heap.objects), variables, patch.arrays))
+        self._variables = list(filter(is_variable, heap.objects))
+        self._metadata = [variable.get_metadata() for variable in self._variables]
+        self._containers = _containers([vars(x) for x in heap.objects if not is_variable(x)])
+        self._dicts = [container for container in self._containers if isinstance(container, dict)]
+        self._held = self._holdings()
+        # A cached snapshot must not keep a deleted model's weights alive.
+        given = set(map(id, roots))
+        self._inner = [None if id(x) in given else x for x in heap.objects]
+
+    def _holdings(self) -> list[Any]:
+        # The collector lists what any containers hold in one call, but skips string keys.
+        return [*gc.get_referents(*self._containers), *itertools.chain(*self._dicts)]
+
+    def is_current(self) -> bool:
+        return identical(self._holdings(), self._held) and self._metadata == [
+            variable.get_metadata() for variable in self._variables
+        ]
+
+    def patches(self) -> list[Patch]:
+        return [
+            Patch(layout, [variable.get_raw_value() for variable in variables], arrays)
+            for layout, variables, arrays in self._patches
+        ]
+
+    def objects(self, roots: Sequence[Any]) -> list[Any]:
+        objects = list(self._inner)
+        for (layout, _, _), root in zip(self._patches, roots, strict=True):
+            assert layout.root is not None
+            objects[layout.root] = root
+        return objects
+
+
+def _containers(namespaces: list[dict[str, Any]]) -> list[Any]:
+    """The namespaces, and every pytree node within them short of another NNX object."""
+    found, pending = {}, list(namespaces)
+    while pending:
+        value = pending.pop()
+        is_node = value is not None and not jax.tree_util.all_leaves([value])
+        if is_node and not is_object(value) and id(value) not in found:
+            found[id(value)] = value
+            pending += gc.get_referents(value)
+    return list(found.values())
+
+
+class SnapshotCache:
+    def __init__(self) -> None:
+        self._entries: dict[tuple[int, ...], tuple[Snapshot, list[weakref.ref[Any]]]] = {}
+
+    def pack(self, tree: Any) -> tuple[Any, list[Any]]:
+        """As `Heap.pack`, and that heap's objects."""
+        leaves, structure = jax.tree_util.tree_flatten(tree, is_object)
+        places = [i for i, leaf in enumerate(leaves) if is_object(leaf)]
+        if not places:
+            return tree, []
+        roots = [leaves[i] for i in places]
+        snapshot = self._snapshot(roots)
+        for i, patch in zip(places, snapshot.patches(), strict=True):
+            leaves[i] = patch
+        return jax.tree.unflatten(structure, leaves), snapshot.objects(roots)
+
+    def _snapshot(self, roots: list[Any]) -> Snapshot:
+        key, entries = tuple(map(id, roots)), self._entries
+        entry = entries.get(key)
+        if entry is not None and entry[0].is_current():
+            return entry[0]
+        snapshot = Snapshot(roots)
+        if not any(map(is_variable, roots)):  # A snapshot holds those, so they would never die.
+            watchers = [weakref.ref(root, lambda _: entries.pop(key, None)) for root in roots]
+            entries[key] = snapshot, watchers
+            for oldest in list(entries)[:-_CACHED_SNAPSHOTS]:
+                entries.pop(oldest, None)
+        return snapshot

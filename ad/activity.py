@@ -46,7 +46,8 @@ class Activity:
         if isinstance(op, ops.Call):
             return self.outputs(op.graph, inputs)
         if isinstance(op, ops.Cond):
-            each = [self.outputs(branch, inputs[1:]) for branch in op.branches]
+            _, operands = op.split_index(inputs)
+            each = [self.outputs(branch, tuple(operands)) for branch in op.branches]
             return [any(flags) for flags in zip(*each, strict=True)]
         if isinstance(op, ops.Scan | ops.While):
             flags = self.in_loop(op, inputs)

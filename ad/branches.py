@@ -1,9 +1,6 @@
 """The K graph of a `cond` or `switch`. Only the branch that ran is run backward."""
 
-from __future__ import annotations
-
 from collections import Counter
-from typing import TYPE_CHECKING
 
 from anfgrad.ad.kgraph import (
     Flags,
@@ -15,24 +12,23 @@ from anfgrad.ad.kgraph import (
     unmasked,
     zero,
 )
+from anfgrad.ad.subgraphs import Subgraphs
 from anfgrad.ir import ops
 from anfgrad.ir.builder import Builder
 from anfgrad.ir.graph import Graph, Node, fresh, single_node, types_of
 from anfgrad.ir.types import Type, strong
-
-if TYPE_CHECKING:
-    from anfgrad.ad.differentiator import Differentiator
 
 # Branches share the places of their kept values: this is the nth place of a type.
 Slot = tuple[Type, int]
 
 
 def cond_k(
-    d: Differentiator, node: Node, op: ops.Cond, active: Flags, seeds: Flows, mark: ops.Mark
+    d: Subgraphs, node: Node, op: ops.Cond, active: Flags, seeds: Flows, mark: ops.Mark
 ) -> KGraph:
-    ks = [d.cut(d.joint(branch, active[1:], seeds, mark), mark) for branch in op.branches]
+    _, operands = op.split_index(active)
+    ks = [d.cut(d.joint(branch, tuple(operands), seeds, mark), mark) for branch in op.branches]
     reached = unmasked(map(any, zip(*(k.reached for k in ks), strict=True)))
-    index_type, *operand_types = types_of(node.inputs)
+    (index_type,), operand_types = op.split_index(types_of(node.inputs))
     output_types = types_of(node.outputs)
     kept = [_slots(k) for k in ks]
     slots = list(dict.fromkeys(slot for own in kept for slot in own))

@@ -1,22 +1,14 @@
 """The K graph of a call: a call of the callee's forward graph, and one of its backward graph."""
 
-from __future__ import annotations
-
 import dataclasses
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
-from anfgrad.ad.cut import can_rebuild
 from anfgrad.ad.kgraph import Flags, Flows, KGraph
+from anfgrad.ad.subgraphs import Subgraphs
 from anfgrad.ir import ops
-from anfgrad.ir.builder import Builder
-from anfgrad.ir.graph import Atom, Graph, Node, single_node
-
-if TYPE_CHECKING:
-    from anfgrad.ad.differentiator import Differentiator
+from anfgrad.ir.graph import Graph, single_node
 
 
-def call_k(d: Differentiator, op: ops.Call, active: Flags, seeds: Flows, mark: ops.Mark) -> KGraph:
+def call_k(d: Subgraphs, op: ops.Call, active: Flags, seeds: Flows, mark: ops.Mark) -> KGraph:
     joint = d.joint(op.graph, active, seeds, mark, masks_from=0)
     if mark == ops.Recompute(outputs=True):
         k = d.cut(joint, mark, replay=True)
@@ -34,12 +26,3 @@ def call_k(d: Differentiator, op: ops.Call, active: Flags, seeds: Flows, mark: o
 def _call(like: ops.Call, graph: Graph, mark: ops.Mark | None) -> Graph:
     op = ops.Call(graph, mark, like.chunk_bytes)
     return single_node(op, graph.param_types, graph.output_types, None)
-
-
-def open_up(builder: Builder, node: Node) -> Sequence[Atom] | None:
-    """Within a recomputed region, inline a call that holds kept values, for the cut to see."""
-    op = node.op
-    assert isinstance(op, ops.Call)
-    if isinstance(op.mark, ops.Keep) or can_rebuild(op) or ops.Fence in op.features:
-        return None
-    return builder.inline(op.graph, node.inputs)

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import cast
 
 import jax
 
@@ -13,6 +14,7 @@ from anfgrad.ir.builder import Builder
 from anfgrad.ir.errors import CompileError
 from anfgrad.ir.graph import Graph, Node, Op, fresh, types_of
 from anfgrad.ir.importer import without_custom_rules
+from anfgrad.ir.jax_compat import CUSTOM_VJP
 from anfgrad.ir.types import is_differentiable
 
 
@@ -22,17 +24,13 @@ def j_inputs(op: ops.J) -> Flags:
 
 
 def custom_k(node: Node, op: ops.Custom, active: Flags, seeds: Flows) -> KGraph:
-    if (active, seeds) not in op.derived:
-        # JAX runs a `bwd` anew for each use, and by now what it closes over may have changed.
-        takes_zeros = (
-            op.original.name == "custom_vjp_call" and not op.original.params["symbolic_zeros"]
-        )
-        if takes_zeros and seeds != _all_seeds(node):
-            k = _with_fewer_seeds(custom_k(node, op, active, _all_seeds(node)), node, seeds)
-        else:
-            k = leaf_k(node, active, seeds)
-        op.derived[active, seeds] = k
-    return op.derived[active, seeds]  # type: ignore[no-any-return]
+    is_traced = isinstance(op.rule, KGraph) and op.rule_for == active
+    if seeds == _all_seeds(node):
+        return cast(KGraph, op.rule) if is_traced else leaf_k(node, active, seeds)
+    # JAX runs a `bwd` anew for each use, and by now what it closes over may have changed.
+    if op.original.name == CUSTOM_VJP and not op.original.params["symbolic_zeros"]:
+        return _with_fewer_seeds(custom_k(node, op, active, _all_seeds(node)), node, seeds)
+    return leaf_k(node, active, seeds)
 
 
 def _all_seeds(node: Node) -> Flows:
@@ -48,16 +46,15 @@ def _with_fewer_seeds(k: KGraph, node: Node, seeds: Flows) -> KGraph:
     return dataclasses.replace(k, backward=backward, seeds=seeds)
 
 
-def force_rules(op: ops.J) -> list[KGraph]:
-    """Trace the rules now, while any tracer that they close over is still alive."""
+def with_traced_rules(op: ops.J) -> tuple[ops.J, list[KGraph]]:
+    """`op` with its custom rules traced now, while what they close over is current; and those."""
     found: list[KGraph] = []
 
-    def note(custom: ops.Custom, k: KGraph | None) -> Op:
-        found.extend([k] if k else [])
+    def note(custom: ops.Custom, k: KGraph) -> Op:
+        found.append(k)
         return custom
 
-    _visit(op.graph, j_inputs(op), note, Activity())
-    return found
+    return op.with_graphs([_Visitor(note).visit(op.graph, j_inputs(op))]), found
 
 
 def identify_rules(op: ops.J) -> ops.J:
@@ -66,15 +63,15 @@ def identify_rules(op: ops.J) -> ops.J:
     That is enough only for a `J` that nothing differentiates again.
     """
 
-    def identify(custom: ops.Custom, k: KGraph | None) -> Op:
-        if k is None or k.forward is None or _may_change(k.forward) or _may_change(k.backward):
+    def identify(custom: ops.Custom, k: KGraph) -> Op:
+        if k.forward is None or _may_change(k.forward) or _may_change(k.backward):
             return custom
         graphs = without_custom_rules(k.forward), without_custom_rules(k.backward)
         return dataclasses.replace(custom, identity=(*graphs, k.residuals, k.reached))
 
     if _may_change(op.graph):
         return op
-    return op.with_graphs([_visit(op.graph, j_inputs(op), identify, Activity(), inline=True)])
+    return op.with_graphs([_Visitor(identify, inline=True).visit(op.graph, j_inputs(op))])
 
 
 def _may_change(graph: Graph) -> bool:
@@ -82,44 +79,44 @@ def _may_change(graph: Graph) -> bool:
     return not all(isinstance(array.value, jax.Array) for array in graph.arrays)
 
 
-def _visit(
-    graph: Graph,
-    inputs: Flags,
-    change: Callable[[ops.Custom, KGraph | None], Op],
-    activity: Activity,
-    inline: bool = False,
-) -> Graph:
-    """Apply `change` to each custom call that a gradient may pass. `inline` opens the others."""
-    if ops.Custom not in graph.features:
-        return graph
-    active = activity.values(graph, inputs)
-    builder = Builder(share=False)
-    for node in graph.nodes:
-        op = node.op
-        if ops.Custom not in op.features or isinstance(op, ops.J | ops.Batched):
-            builder.copy(node)
-            continue
-        flags = tuple(atom in active for atom in node.inputs)
-        if isinstance(op, ops.Custom):
-            if not active.isdisjoint(node.outputs):
-                op = change(op, _rule(node, op, flags))
-            elif inline:
+class _Visitor:
+    """Traces the rule of each custom call that a gradient may pass, and applies `change` to it.
+
+    With `inline`, the other custom calls become plain ones.
+    """
+
+    def __init__(self, change: Callable[[ops.Custom, KGraph], Op], *, inline: bool = False) -> None:
+        self._change, self._inline, self._activity = change, inline, Activity()
+        self._changed: dict[tuple[ops.Custom, Flags], Op] = {}
+
+    def visit(self, graph: Graph, inputs: Flags) -> Graph:
+        if ops.Custom not in graph.features:
+            return graph
+        active = self._activity.values(graph, inputs)
+        builder = Builder(share=False)
+        for node in graph.nodes:
+            op = node.op
+            if ops.Custom not in op.features or isinstance(op, ops.J | ops.Batched):
+                builder.copy(node)
+                continue
+            flags = tuple(atom in active for atom in node.inputs)
+            if not isinstance(op, ops.Custom):
+                if isinstance(op, ops.Scan | ops.While):
+                    flags = self._activity.in_loop(op, flags)
+                _, operands = op.split_index(flags)
+                op = op.with_graphs([self.visit(inner, tuple(operands)) for inner in op.graphs])
+            elif not active.isdisjoint(node.outputs):
+                if (op, flags) not in self._changed:
+                    self._changed[op, flags] = self._with_rule(node, op, flags)
+                op = self._changed[op, flags]
+            elif self._inline:
                 op = ops.Call(op.graph)
-        else:
-            if isinstance(op, ops.Scan | ops.While):
-                flags = activity.in_loop(op, flags)
-            inner = [
-                _visit(g, flags[len(flags) - len(g.params) :], change, activity, inline)
-                for g in op.graphs
-            ]
-            op = op.with_graphs(inner)
-        builder.copy(node, op)
-    return builder.finish(graph.params, graph.outputs, graph.name)
+            builder.copy(node, op)
+        return builder.finish(graph.params, graph.outputs, graph.name)
 
-
-def _rule(node: Node, op: ops.Custom, active: Flags) -> KGraph | None:
-    """None if it cannot be derived. That is an error only if a cotangent does arrive."""
-    try:
-        return custom_k(node, op, active, _all_seeds(node))
-    except CompileError:
-        return None
+    def _with_rule(self, node: Node, op: ops.Custom, active: Flags) -> Op:
+        try:
+            k = custom_k(node, op, active, _all_seeds(node))
+        except CompileError:  # That is an error only if a cotangent does arrive.
+            return op
+        return self._change(dataclasses.replace(op, rule=k, rule_for=active), k)

@@ -1,34 +1,34 @@
-"""Cutting a joint graph into a K graph, given which forward nodes the backward pass rebuilds."""
+"""Cutting a joint graph into a K graph, given which forward nodes the backward pass recomputes."""
 
 from collections.abc import Collection, Sequence
 
 from anfgrad.ad.kgraph import Joint, KGraph, assemble
 from anfgrad.ir import ops
-from anfgrad.ir.analysis.phases import Phase, tagged
+from anfgrad.ir.analysis.phases import in_phase
 from anfgrad.ir.builder import Builder, memoised
 from anfgrad.ir.errors import CompileError
 from anfgrad.ir.graph import START, Atom, Graph, Node, Op, free_vars, types_of
-from anfgrad.ir.source import where
+from anfgrad.ir.source import Phase, where
 from anfgrad.ir.types import TOKEN, is_ref
 
 
 def cut(
-    joint: Joint, rebuilt: Collection[int], *, fence: bool = False, replay: bool = False
+    joint: Joint, recomputed: Collection[int], *, fence: bool = False, replay: bool = False
 ) -> KGraph:
-    """`rebuilt` holds positions in `joint.forward`. What else the backward pass reads is kept.
+    """`recomputed` holds positions in `joint.forward`. What else the backward pass reads is kept.
 
     With `replay`, the sweep that uses the K graph places the fence.
     """
     wanted = (*joint.gradients, *(joint.outputs if replay else ()))
     needed: set[Atom] = set(free_vars(joint.backward, wanted))
     again = []
-    for position in sorted(rebuilt, reverse=True):
+    for position in sorted(recomputed, reverse=True):
         node = joint.forward[position]
         if any(output in needed and output.type is not TOKEN for output in node.outputs):
             again.append(node._replace(op=silence(node.op)))
             needed.update(node.inputs)
-    backward_nodes = tagged(joint.backward, Phase.BACKWARD, joint.forward)
-    nodes = [*tagged(reversed(again), Phase.REBUILT, joint.forward), *backward_nodes]
+    backward_nodes = in_phase(joint.backward, Phase.BACKWARD, joint.forward)
+    nodes = [*in_phase(reversed(again), Phase.RECOMPUTED, joint.forward), *backward_nodes]
     given = set(joint.cotangents)
     free = [var for var in free_vars(nodes, wanted) if var not in given]
     residuals = [var for var in free if var.type is not TOKEN]
@@ -54,7 +54,7 @@ def cut(
     return assemble(forward, backward, joint.seeds, joint.reached, replayed)
 
 
-def can_rebuild(op: Op) -> bool:
+def can_recompute(op: Op) -> bool:
     """Whether the values of `op` can be computed again, with nothing kept or seen twice."""
     if ops.Keep in op.features or "pure_callback" in op.features:
         return False
@@ -92,18 +92,18 @@ def silenced(graph: Graph) -> Graph:
         )
 
     @memoised
-    def rebuild(graph: Graph) -> Graph:
+    def transform(graph: Graph) -> Graph:
         builder = Builder(share=False)
         for node in graph.nodes:
             if not node.op.effects:
                 builder.copy(node)
             elif node.op.graphs and not isinstance(node.op, ops.Custom):
-                builder.copy(node, node.op.with_graphs([rebuild(g) for g in node.op.graphs]))
+                builder.copy(node, node.op.with_graphs([transform(g) for g in node.op.graphs]))
             else:
                 builder.replace(_tokens(node.outputs), builder.read(_tokens(node.inputs)))
         return builder.finish_like(graph)
 
-    return rebuild(graph) if graph.effects else graph
+    return transform(graph) if graph.effects else graph
 
 
 def _tokens(atoms: Sequence[Atom]) -> list[Atom]:

@@ -33,7 +33,7 @@ def expand_innermost(graph: Graph, differentiator: Differentiator) -> Graph:
     def k_of(graph: Graph, active: tuple[bool, ...], seeds: Flows) -> KGraph:
         return cut(differentiator.joint(graph, active, seeds, ops.Cell()), ())
 
-    def rebuild(graph: Graph) -> Graph:
+    def transform(graph: Graph) -> Graph:
         if ops.J not in graph.features:
             return graph
         builder = Builder(share=False)
@@ -44,7 +44,7 @@ def expand_innermost(graph: Graph, differentiator: Differentiator) -> Graph:
                 k = k_of(op.graph, j_inputs(op), j_seeds(op))
                 builder.replace(node.outputs, _expand(builder, node, op, k, inputs, started))
                 continue
-            op = map_graphs(op, rebuild_inner) or op
+            op = map_graphs(op, transform_inner) or op
             if isinstance(op, ops.Batched) and ops.J not in op.features:
                 batched = vmapped(op.graph, op.axes, op.length, types_of(inputs))
                 builder.substitute(node, batched)
@@ -52,8 +52,8 @@ def expand_innermost(graph: Graph, differentiator: Differentiator) -> Graph:
                 builder.copy(node, None if op is node.op else op)
         return builder.finish_like(graph)
 
-    rebuild_inner = memoised(rebuild)
-    return rebuild(graph)
+    transform_inner = memoised(transform)
+    return transform(graph)
 
 
 def _expand(

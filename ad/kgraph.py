@@ -34,7 +34,7 @@ class KGraph:
     residuals: tuple[int, ...]  # Positions in `(*inputs, *outputs, *kept)`.
     seeds: Flows  # One for each output.
     reached: Flows  # One for each input.
-    # `residuals -> outputs`, if the backward pass is to rebuild the outputs too.
+    # `residuals -> outputs`, if the backward pass is to recompute the outputs too.
     replay: Graph | None = None
 
 

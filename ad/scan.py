@@ -1,9 +1,6 @@
 """The K graph of a `scan`: a scan that stacks its body's residuals, and a reversed one."""
 
-from __future__ import annotations
-
 import dataclasses
-from typing import TYPE_CHECKING
 
 from anfgrad.ad.kgraph import (
     Flags,
@@ -19,18 +16,16 @@ from anfgrad.ad.kgraph import (
     unmasked,
     zero,
 )
+from anfgrad.ad.subgraphs import Subgraphs
 from anfgrad.ad.sweep import add_cotangents
 from anfgrad.ir import ops
 from anfgrad.ir.builder import Builder
 from anfgrad.ir.graph import Atom, Graph, Node, Var, fresh, selected, types_of
 from anfgrad.ir.types import stacked
 
-if TYPE_CHECKING:
-    from anfgrad.ad.differentiator import Differentiator
-
 
 def body_joint(
-    d: Differentiator,
+    d: Subgraphs,
     op: ops.Scan | ops.While,
     body: Graph,
     active: Flags,
@@ -49,7 +44,7 @@ def body_joint(
 
 
 def scan_k(
-    d: Differentiator, node: Node, op: ops.Scan, active: Flags, seeds: Flows, mark: ops.Mark
+    d: Subgraphs, node: Node, op: ops.Scan, active: Flags, seeds: Flows, mark: ops.Mark
 ) -> KGraph:
     # The masks of `ys` and `xs` go row by row. A carry's would have to be carried too.
     seeds = (*unmasked(seeds[: op.carries]), *seeds[op.carries :])

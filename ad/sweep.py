@@ -81,9 +81,9 @@ class _Sweep:
     def __init__(self, builder: Builder) -> None:
         self.builder = builder
         self.cotangents: dict[Atom, Cotangent] = {}
-        # For `recompute(outputs=True)`: the call that can rebuild each output, and what it has.
+        # For `recompute(outputs=True)`: the call that can recompute each output, and what it has.
         self.dropped: dict[Atom, tuple[Graph, Sequence[Atom], Sequence[Atom]]] = {}
-        self.rebuilt: dict[Atom, Atom] = {}
+        self.recomputed: dict[Atom, Atom] = {}
         self.fenced: dict[Sequence[Atom], Sequence[Atom]] = {}
 
     def forward(self, node: Node, k: KGraph | None) -> Sequence[Atom]:
@@ -131,23 +131,23 @@ class _Sweep:
         self.cotangents[atom] = new
 
     def _fetch(self, wanted: Atom, given: list[Atom], source: Source) -> Atom:
-        """A forward value, rebuilt if it was dropped, as may be the values that it came from."""
+        """A forward value, recomputed if it was dropped, as may be the values that it came from."""
         pending = [wanted]
         while pending:
-            if pending[-1] not in self.dropped or pending[-1] in self.rebuilt:
+            if pending[-1] not in self.dropped or pending[-1] in self.recomputed:
                 pending.pop()
                 continue
             replay, residuals, outputs = self.dropped[pending[-1]]
-            missing = [r for r in residuals if r in self.dropped and r not in self.rebuilt]
+            missing = [r for r in residuals if r in self.dropped and r not in self.recomputed]
             if not missing:
                 values = self.builder.inline(replay, self._behind_fence(residuals, given, source))
-                self.rebuilt.update(
+                self.recomputed.update(
                     (old, new)
                     for old, new in zip(outputs, values, strict=True)
                     if old in self.dropped
                 )
             pending += missing
-        return self.rebuilt.get(wanted, wanted)
+        return self.recomputed.get(wanted, wanted)
 
     def _behind_fence(
         self, residuals: Sequence[Atom], given: list[Atom], source: Source

@@ -5,11 +5,9 @@ half of the slots are full. Going back it is known, and each stretch is reversed
 schedule of Griewank's "revolve" in the free slots. The work grows with the log of the trip count.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,6 +16,7 @@ from jax import lax
 from anfgrad.ad.cut import silenced
 from anfgrad.ad.kgraph import Flags, Flows, KGraph, assemble, cotangent_types, filled, unmasked
 from anfgrad.ad.scan import body_joint
+from anfgrad.ad.subgraphs import Subgraphs
 from anfgrad.ir import ops
 from anfgrad.ir.builder import Builder
 from anfgrad.ir.carrier import with_tokens, without_tokens
@@ -26,9 +25,6 @@ from anfgrad.ir.graph import Graph, Node, selected, types_of
 from anfgrad.ir.importer import trace
 from anfgrad.ir.lanes import for_backward_pass
 from anfgrad.ir.types import TOKEN, nbytes
-
-if TYPE_CHECKING:
-    from anfgrad.ad.differentiator import Differentiator
 
 CHECKPOINTS = 64
 FEWEST_CHECKPOINTS = 8
@@ -50,7 +46,7 @@ def checkpoints_within(op: ops.While, limit: float) -> int:
     return max(FEWEST_CHECKPOINTS, min(CHECKPOINTS, int(limit // each)) // 4 * 4)
 
 
-def while_k(d: Differentiator, node: Node, op: ops.While, active: Flags, seeds: Flows) -> KGraph:
+def while_k(d: Subgraphs, node: Node, op: ops.While, active: Flags, seeds: Flows) -> KGraph:
     body = for_backward_pass(silenced(op.body))
     joint = body_joint(d, op, body, active, seeds, ops.Cell())
     flows = (*joint.reached[: op.consts], *joint.seeds)

@@ -9,7 +9,7 @@ from typing import Any, overload
 
 import jax
 
-from anfgrad.backend_xla.kernels import KernelCache
+from anfgrad.backend_xla.executables import ExecutableCache
 from anfgrad.compiler.options import Options
 from anfgrad.dispatch.specialisation import Specialisation
 from anfgrad.dispatch.traces import Trace, Traces
@@ -63,7 +63,7 @@ class CompiledFunction:
         if options.parallel is not None:
             self._split = MeshArguments.splitter(fn, self._static, options.parallel)
         self._donated = ArgumentSet(fn, options.donate_argnums, options.donate_argnames, "donated")
-        self._kernels = KernelCache()
+        self._executables = ExecutableCache()
         self._traces = Traces(fn)
         self._last: tuple[Hashable, Trace | None] = (None, None)
         self._snapshots = SnapshotCache()
@@ -164,7 +164,7 @@ class CompiledFunction:
     ) -> Trace:
         def specialise() -> Specialisation:
             return Specialisation(
-                self.fn, self.options, arguments, self._donated, as_themselves, self._kernels
+                self.fn, self.options, arguments, self._donated, as_themselves, self._executables
             )
 
         return self._traces.find(key, arguments, specialise)

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from anfgrad.ad.custom import force_rules
+from anfgrad.ad.custom import with_traced_rules
 from anfgrad.ad.kgraph import cotangent_type
 from anfgrad.compiler.closed import close
 from anfgrad.compiler.outer_transforms import run_in_place
@@ -166,11 +166,11 @@ class _Differentiation:
         ]
         seeded = tuple(outputs[leaf] for leaf in selected(range(count), self.is_seeded))
         self.seed_types = [cotangent_type(graph.outputs[i].type) for i in seeded]
-        self.op = ops.J(graph, wrt, seeded)
+        self.op, rules = with_traced_rules(ops.J(graph, wrt, seeded))
         self._arrays = arrays
         self.is_portable = effects.UNPORTABLE not in graph.features and all(
             not rule.effects and not any(isinstance(a.value, jax.core.Tracer) for a in rule.arrays)
-            for k in force_rules(self.op)
+            for k in rules
             for rule in filter(None, (k.forward, k.backward))
         )
 

@@ -7,7 +7,7 @@ from typing import Any, Self
 from jax.sharding import AxisType, Mesh
 
 from anfgrad.ir.errors import refuse
-from anfgrad.passes.parallel.layout import Strategy
+from anfgrad.passes.parallel.sharding_plan import Strategy
 
 _ROLES = ("data", "fsdp", "tensor")
 

@@ -6,7 +6,8 @@ import jax
 from jax.experimental import io_callback
 from jax.extend.core import ClosedJaxpr, Jaxpr
 
-from anfgrad.ir import effects, ops
+from anfgrad.backend_xla.xla_compat import OPAQUE_CALL
+from anfgrad.ir import effects, jax_compat, ops
 from anfgrad.ir.carrier import without_tokens
 from anfgrad.ir.errors import CompileError
 from anfgrad.ir.evaluator import Evaluator, bind
@@ -14,7 +15,7 @@ from anfgrad.ir.graph import Node
 from anfgrad.ir.source import where
 from anfgrad.ir.types import TOKEN
 
-_CALLBACKS = frozenset({ops.Print, "debug_print", "debug_callback", "io_callback", "pure_callback"})
+_CALLBACKS = frozenset({ops.Print, *jax_compat.CALLBACKS})
 
 
 class OnManyDevices(Evaluator):
@@ -32,16 +33,16 @@ class WithNoHost(Evaluator):
     On a mesh, and within a primitive's own program, a callback with no result is left out.
     """
 
-    def __init__(self, is_spread: bool) -> None:
-        self._is_spread = is_spread
+    def __init__(self, is_sharded: bool) -> None:
+        self._is_sharded = is_sharded
 
     def apply(self, node: Node, args: list[Any]) -> list[Any]:
         op = node.op
         if op.head in _CALLBACKS:
             types = [v.type for v in node.outputs if v.type is not TOKEN]
             results = [jax.ShapeDtypeStruct(type.shape, type.dtype) for type in types]
-            stays = bool(op.effects) and not self._is_spread
-            call = jax.ffi.ffi_call("AllocateBuffer", results, has_side_effect=stays)
+            stays = bool(op.effects) and not self._is_sharded
+            call = jax.ffi.ffi_call(OPAQUE_CALL, results, has_side_effect=stays)
             return list(call(*without_tokens(args)))
         if isinstance(op, ops.Prim) and (programs := _programs(op.params)):
             quiet = {name: _without_callbacks(jaxpr, node) for name, jaxpr in programs.items()}
@@ -49,8 +50,8 @@ class WithNoHost(Evaluator):
         return super().apply(node, args)
 
 
-def _programs(params: Any) -> dict[str, Any]:
-    def holds_program(value: Any) -> bool:
+def _programs(params: jax_compat.Params) -> dict[str, Any]:
+    def holds_program(value: object) -> bool:
         first = value[0] if type(value) is tuple and value else value
         return isinstance(first, Jaxpr | ClosedJaxpr)
 

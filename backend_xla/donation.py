@@ -1,52 +1,49 @@
 """Which launch may write its outputs over which of its inputs."""
 
-from collections import defaultdict, deque
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import TypeVar
 
 from anfgrad.backend_xla.partition import Part
-from anfgrad.ir.graph import Atom, Graph, last_reads
-from anfgrad.ir.types import is_array
+from anfgrad.backend_xla.placement import Placement
+from anfgrad.ir.analysis.successors import successors
+from anfgrad.ir.graph import Atom, Graph, last_reads, selected
+from anfgrad.ir.target import Target
+from anfgrad.ir.types import TOKEN
 
+T = TypeVar("T")
 # Positions of an input and of the output that takes its buffer.
-Pairs = tuple[tuple[int, int], ...]
+Pairs = list[tuple[int, int]]
 
 
-def plan_donation(
-    graph: Graph,
+def with_donations(
     parts: Sequence[Part],
-    donated: Collection[Atom],
-    shardings: Mapping[Atom, Any],
-    *,
-    intermediates: bool,
-) -> list[Pairs]:
-    """The user's `donated` arguments are reused at their last read, as are our `intermediates`.
+    step: Graph,
+    donated: Sequence[bool],
+    placement: Placement,
+    target: Target,
+) -> list[Part]:
+    """The arguments that the user has `donated` are reused at their last read.
 
-    Reusing those spares an allocation, but XLA often has to copy the old value first.
+    On the host's heap, so are our own intermediates, which spares an allocation. Elsewhere it does
+    not pay, since XLA often has to copy the old value first.
     """
-    results = set(graph.outputs)
-    last_reader = last_reads([part.inputs for part in parts], graph.outputs)
+    sharding_of = (placement.shardings if placement.is_planned else {}).get
+    results = set(step.outputs)
+    last_reader = last_reads([part.inputs for part in parts], step.outputs)
     ours = {output for part in parts for output in part.outputs}
-    # A step returns its new state in the order in which it took the old, as `jax.jit` assumes too.
-    successor: dict[Atom, Atom] = {
-        graph.params[i]: graph.outputs[j]
-        for i, j in _by_type(
-            [
-                (i, param)
-                for i, param in enumerate(graph.params)
-                if param in donated and param not in results
-            ],
-            [(j, output) for j, output in enumerate(graph.outputs) if output in ours],
-            shardings,
-        )
-    }
+    given_up = selected((x for x in step.params if x.type is not TOKEN), donated)
+    successor = successors(
+        (x for x in given_up if x not in results),
+        (y for y in step.outputs if y in ours),
+        sharding_of,
+    )
 
     def dying(i: int, part: Part) -> set[int]:
         return {
             position
             for position, atom in enumerate(part.inputs)
             if last_reader[atom] == i
-            and (atom in successor or (intermediates and atom in ours))
+            and (atom in successor or (target.uses_host_heap and atom in ours))
             and part.inputs.count(atom) == 1
         }
 
@@ -57,36 +54,32 @@ def plan_donation(
         everywhere[part.graph] = everywhere.get(part.graph, positions) & positions
 
     def pairs(part: Part) -> Pairs:
-        place: dict[Atom | None, int] = {output: j for j, output in enumerate(part.outputs)}
-        positions = sorted(everywhere[part.graph])
-        wanted = [(i, place.get(successor.get(part.inputs[i]))) for i in positions]
-        paired = {j: i for i, j in wanted if j is not None}
-        spare = _by_type(
-            [(i, part.inputs[i]) for i, j in wanted if j is None],
-            [(j, output) for j, output in enumerate(part.outputs) if j not in paired],
-            shardings,
+        inputs = {part.inputs[i]: i for i in sorted(everywhere[part.graph])}
+        outputs: dict[Atom, int] = {output: j for j, output in enumerate(part.outputs)}
+        paired = {x: successor[x] for x in inputs if successor.get(x) in outputs}
+        taken = set(paired.values())
+        paired |= successors(
+            (x for x in inputs if x not in paired),
+            (y for y in outputs if y not in taken),
+            sharding_of,
         )
-        return (*((i, j) for j, i in paired.items()), *spare)
+        return [(inputs[x], outputs[y]) for x, y in paired.items()]
 
     chosen: dict[Hashable, Pairs] = {}
-    keys = [(p.graph, *map(shardings.get, (*p.inputs, *p.outputs))) for p in parts]
+    keys = [(p.graph, *map(sharding_of, (*p.inputs, *p.outputs))) for p in parts]
     for key, part in zip(keys, parts, strict=True):
         if key not in chosen:
             chosen[key] = pairs(part)
-    return [chosen[key] for key in keys]
+    return [_donated_first(part, chosen[key]) for key, part in zip(keys, parts, strict=True)]
 
 
-def _by_type(
-    inputs: Iterable[tuple[int, Atom]],
-    outputs: Iterable[tuple[int, Atom]],
-    shardings: Mapping[Atom, Any],
-) -> Pairs:
-    def kind(atom: Atom) -> Hashable:
-        return atom.type.shape, atom.type.dtype, shardings.get(atom)
+def _donated_first(part: Part, pairs: Pairs) -> Part:
+    """`jax.jit` pairs donated inputs with outputs in order, so this order states our pairing."""
 
-    waiting: dict[Hashable, deque[int]] = defaultdict(deque)
-    for i, atom in inputs:
-        if is_array(atom.type):
-            waiting[kind(atom)].append(i)
-    queues = ((waiting[kind(atom)], j) for j, atom in outputs)
-    return tuple((queue.popleft(), j) for queue, j in queues if queue)
+    def leading(items: Sequence[T], side: int) -> tuple[T, ...]:
+        order = dict.fromkeys((*(pair[side] for pair in pairs), *range(len(items))))
+        return tuple(items[i] for i in order)
+
+    old = part.graph
+    graph = Graph(leading(old.params, 0), old.nodes, leading(old.outputs, 1), old.name)
+    return Part(graph, leading(part.inputs, 0), leading(part.outputs, 1), part.source, len(pairs))

@@ -1,4 +1,4 @@
-"""Joins neighbouring kernel graphs, which spares launches and the buffers between them."""
+"""Joins neighbouring parts, which spares launches and the buffers between them."""
 
 import itertools
 import math
@@ -19,7 +19,7 @@ _BUNDLE_LENGTHS = (1, 2, 4)
 
 
 def with_followers_joined(
-    parts: list[Part], results: Sequence[Atom], *, may_copy: bool
+    parts: Sequence[Part], results: Sequence[Atom], *, may_copy: bool
 ) -> list[Part]:
     """Joins a part and the light, repeated one that always follows it, such as a layer's update.
 
@@ -47,7 +47,7 @@ def with_followers_joined(
 
 
 def bundled(
-    parts: list[Part], results: Sequence[Atom], costs: Costs, *, fenced: bool
+    parts: Sequence[Part], results: Sequence[Atom], costs: Costs, *, fenced: bool
 ) -> list[Part] | None:
     """Joins the repeats of short parts, so that the host's launches keep ahead of the device.
 
@@ -68,7 +68,7 @@ def keeps_device_busy(parts: Sequence[Part], costs: Costs) -> bool:
 
 
 def _in_bundles(
-    parts: list[Part], results: Sequence[Atom], costs: Costs, seconds: float, fenced: bool
+    parts: Sequence[Part], results: Sequence[Atom], costs: Costs, seconds: float, fenced: bool
 ) -> list[Part]:
     last_reader = last_reads([part.inputs for part in parts], results)
     bundles, start = [], 0

@@ -1,16 +1,13 @@
-"""Splits a step into kernel graphs, each of which becomes one XLA executable."""
+"""Splits a step into parts, each of which is one launch of an XLA executable."""
 
 import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import jax.numpy as jnp
-
 from anfgrad.ir import effects, ops
 from anfgrad.ir.analysis.cost import Costs
 from anfgrad.ir.builder import Builder
-from anfgrad.ir.evaluator import with_weak_type
 from anfgrad.ir.graph import (
     START,
     Atom,
@@ -23,9 +20,8 @@ from anfgrad.ir.graph import (
     last_reads,
     types_of,
 )
-from anfgrad.ir.importer import apply
 from anfgrad.ir.source import Source
-from anfgrad.ir.types import TOKEN, Type, strong
+from anfgrad.ir.types import TOKEN, strong
 
 # Launches may take this share of a step's time.
 _DISPATCH_SHARE = 0.2
@@ -43,39 +39,24 @@ class Part:
     inputs: tuple[Atom, ...]
     outputs: tuple[Var, ...]
     source: Source
+    donated: int = 0  # This many leading inputs give their buffers to outputs.
 
 
-def with_own_results(graph: Graph, types: Sequence[Type], placed: Sequence[object]) -> Graph:
-    """Give each result a buffer of its own and its traced type, but pass arguments through."""
-    builder, outputs, taken = Builder(share=False), [], set()
-    builder.nodes += graph.nodes
-    params = set(graph.params)
-    results = [atom for atom in graph.outputs if atom.type is not TOKEN]
-    for atom, type, has_place in zip(results, types, placed, strict=True):
-        if atom.type.weak_type != type.weak_type:
-            atom = apply(builder, with_weak_type, [atom], None, type)
-        elif isinstance(atom, Const) or (has_place if atom in params else atom in taken):
-            atom = apply(builder, jnp.copy, [atom], None)
-        taken.add(atom)
-        outputs.append(atom)
-    return Graph(graph.params, tuple(builder.nodes), tuple(outputs), graph.name)
-
-
-def partition(graph: Graph, costs: Costs, *, may_split: bool, has_budget: bool) -> list[Part]:
+def split(graph: Graph, costs: Costs, *, may_split: bool, has_budget: bool) -> list[Part]:
     """Each large cell by itself, and what lies between them; or the whole step, if cheaper."""
-    kernels: set[int] = set()
+    cells: set[int] = set()
     if may_split and ops.Call in graph.features and effects.UNPORTABLE not in graph.features:
-        kernels = _worth_launching(graph, costs, has_budget)
+        cells = _worth_launching(graph, costs, has_budget)
     runs: list[list[Node]] = []
-    for is_kernel, nodes in itertools.groupby(graph.nodes, lambda node: id(node) in kernels):
+    for is_cell, nodes in itertools.groupby(graph.nodes, lambda node: id(node) in cells):
         run = list(nodes)
-        runs += [[node] for node in run] if is_kernel else [run]
+        runs += [[node] for node in run] if is_cell else [run]
     last_reader = last_reads(
         [[x for node in run for x in node.inputs] for run in runs], graph.outputs
     )
     parts = []
     for i, run in enumerate(runs):
-        if id(run[0]) in kernels:
+        if id(run[0]) in cells:
             parts.append(_cell_part(run[0]))
         else:
             exported = [v for node in run for v in node.outputs if last_reader.get(v, i) > i]

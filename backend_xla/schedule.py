@@ -1,7 +1,6 @@
-"""The runtime: launches a step's executables in order, and frees each value at its last use."""
+"""Launches a step's executables in order, and frees each value at its last use."""
 
 import functools
-import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,19 +8,20 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Sharding
 
 from anfgrad.backend_xla import heap
-from anfgrad.backend_xla.kernels import Kernel
+from anfgrad.backend_xla.executables import Executable
 from anfgrad.backend_xla.partition import Part
+from anfgrad.backend_xla.shardings import shard_bytes
 from anfgrad.ir.graph import Atom, Const, Graph, last_reads
-from anfgrad.ir.types import TOKEN, is_array, is_ref, nbytes
+from anfgrad.ir.types import TOKEN, is_ref
 
 
 @dataclass(frozen=True)
 class Launch:
-    kernel: Kernel
+    executable: Executable
     part: Part
-    donated: int  # This many leading inputs give their buffers to outputs.
 
 
 def _getter(slots: Sequence[int]) -> Callable[[list[Any]], Sequence[Any]]:
@@ -37,7 +37,7 @@ class Schedule:
         self,
         graph: Graph,
         launches: Sequence[Launch],
-        place: Mapping[Atom, Any],
+        place: Mapping[Atom, Sharding | None],
         *,
         waits: bool,
     ) -> None:
@@ -62,12 +62,14 @@ class Schedule:
             written = slice(start, start := start + len(launch.part.outputs))
             inputs = _getter([slot[atom] for atom in launch.part.inputs])
             self._steps.append(
-                (launch.kernel.executable, inputs, written, [slot[a] for a in freed])
+                (launch.executable.compiled, inputs, written, [slot[a] for a in freed])
             )
         self.in_shardings = [place.get(param) for param in self.params]
         self._rest: list[Any] = [None] * (len(self.constants) + len(produced))
         self._results = _getter([slot[atom] for atom in graph.outputs])
-        given_up = {atom for launch in launches for atom in launch.part.inputs[: launch.donated]}
+        given_up = {
+            atom for launch in launches for atom in launch.part.inputs[: launch.part.donated]
+        }
         self.donated = [i for i, param in enumerate(self.params) if param in given_up]
 
     @property
@@ -101,9 +103,9 @@ class Schedule:
     @functools.cached_property
     def bytes_on_one_device(self) -> dict[Atom, int]:
         """Of each value that passes between launches."""
-        place: dict[Atom, Any] = dict.fromkeys((*self.params, *self.constants))
+        place: dict[Atom, Sharding | None] = dict.fromkeys((*self.params, *self.constants))
         for launch in self.launches:
-            executable, atoms = launch.kernel.executable, launch.part.inputs + launch.part.outputs
+            executable, atoms = launch.executable.compiled, launch.part.inputs + launch.part.outputs
             if any(is_ref(atom.type) for atom in atoms):  # Then JAX cannot list their shardings.
                 place = dict.fromkeys(atoms) | place
             else:
@@ -121,29 +123,22 @@ class Schedule:
         live = sum(held[x] for x in self.params) + sum(held[x] for x in self.constants)
         profile = []
         for launch, freed in zip(self.launches, self.freed, strict=True):
-            overwritten = launch.part.inputs[: launch.donated]
+            overwritten = launch.part.inputs[: launch.part.donated]
             before, live = live, live + sum(held[output] for output in launch.part.outputs)
-            reused = min(sum(held[atom] for atom in overwritten), launch.kernel.reused_bytes)
-            profile.append((before, live - reused + launch.kernel.temporary_bytes))
+            reused = min(sum(held[atom] for atom in overwritten), launch.executable.reused_bytes)
+            profile.append((before, live - reused + launch.executable.temporary_bytes))
             live -= sum(held[atom] for atom in {*freed, *overwritten})
         return profile or [(live, live)]
 
-    @property
+    @functools.cached_property
     def peak_bytes(self) -> int:
         return max(self.bytes_at_each_launch())
 
 
-def _on_device(constant: Const, sharding: Any) -> Any:
+def _on_device(constant: Const, sharding: Sharding | None) -> Any:
     """A NumPy array is copied, since its owner may go on to change it."""
     value = constant.value
     if not isinstance(value, jax.Array | jax.Ref):
         return jax.device_put(np.array(value, constant.type.dtype), sharding)
     is_there = sharding is None or sharding == value.sharding
     return value if is_there else jax.device_put(value, sharding)
-
-
-def shard_bytes(atom: Atom, sharding: Any) -> int:
-    type = atom.type.inner_aval if is_ref(atom.type) else atom.type
-    if not (is_array(type) and isinstance(sharding, jax.sharding.Sharding)):
-        return nbytes(type)
-    return math.prod(sharding.shard_shape(type.shape)) * type.dtype.itemsize  # type: ignore[no-any-return]

@@ -8,7 +8,8 @@ checked against a timing. The CPU's figures were fitted to the benchmarks.
 import dataclasses
 import math
 import re
-from typing import Any
+
+import jax
 
 from anfgrad.ir.errors import refuse
 from anfgrad.ir.target import MatmulRates, Target
@@ -82,7 +83,7 @@ TARGETS = {target.name: target for target in _BY_KIND.values()}
 _DEFAULTS = {"cpu": CPU, "tpu": TPU_V5E}
 
 
-def target_of(device: Any) -> Target:
+def target_of(device: jax.Device) -> Target:
     kind = device.device_kind
     for pattern, target in _BY_KIND.items():
         if re.search(pattern, kind):

@@ -4,7 +4,7 @@ import functools
 
 import jax
 
-from anfgrad.backend_xla import hlo
+from anfgrad.backend_xla.xla_compat import hlo
 
 # How often a ring passes the whole array by each device.
 _PASSES = {"all-reduce": 2, "all-gather": 1, "all-to-all": 1, "collective-permute": 1}

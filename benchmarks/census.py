@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 import jax
 
-from anfgrad.backend_xla import hlo
+from anfgrad.backend_xla.xla_compat import hlo
 
 _NO_KERNEL = {
     *("parameter", "constant", "tuple", "get-tuple-element", "bitcast"),

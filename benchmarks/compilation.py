@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from anfgrad.passes.pipeline import Stage
+from anfgrad.compiler.stages import Stage
 from benchmarks.command import Row
 
 

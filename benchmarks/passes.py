@@ -18,7 +18,7 @@ import anfgrad as ag
 from anfgrad.backend_xla.device import default_device
 from anfgrad.backend_xla.targets import target_of
 from anfgrad.compiler.closed import close
-from anfgrad.passes.pipeline import Context, Stage, optimise
+from anfgrad.compiler.pipeline import Context, Stage, optimise
 from benchmarks.command import Command, Report, Row, positive, target
 from benchmarks.compilation import stage_times
 from benchmarks.measure import in_fresh_process

@@ -1,4 +1,4 @@
-"""The one way to make a graph: it folds, simplifies and shares nodes as they are emitted."""
+"""Makes a graph node by node. It can merge equal nodes, and apply a table of rewrites to each."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ class Builder:
             values.update(zip(outputs, results, strict=True))
         return [value_of(atom, atom) for atom in graph.outputs]
 
-    # A pass rebuilds a graph by going through its nodes once, with the next methods. A node
+    # A pass transforms a graph by going through its nodes once, with the next methods. A node
     # that it leaves alone keeps its variables, and costs no allocation.
 
     def read(self, atoms: Iterable[Atom]) -> tuple[Atom, ...]:
@@ -89,7 +89,7 @@ class Builder:
         return Graph(tuple(params), live_nodes(self.nodes, outputs), outputs, name)
 
     def finish_like(self, old: Graph) -> Graph:
-        """The rebuilt graph, or `old` itself if nothing changed."""
+        """The new graph, or `old` itself if nothing changed."""
         new = self.finish(old.params, self.read(old.outputs), old.name)
         return old if (new.nodes, new.outputs) == (old.nodes, old.outputs) else new
 
@@ -116,18 +116,18 @@ def memoised(transform: Callable[[Graph], Graph]) -> Callable[[Graph], Graph]:
 
 
 def rewrite(graph: Graph, rewrites: Rewrites, *, share: bool = True) -> Graph:
-    """Rebuild `graph` and every graph within it, innermost first, under a table of rewrites."""
+    """Transform `graph` and every graph within it, innermost first, under a table of rewrites."""
 
-    def rebuild(graph: Graph) -> Graph:
+    def transform(graph: Graph) -> Graph:
         if not share and graph.features.isdisjoint(rewrites):
             return graph
         builder = Builder(rewrites, share=share, old=graph)
         for node in graph.nodes:
-            builder.copy(node, map_graphs(node.op, rebuild_inner))
+            builder.copy(node, map_graphs(node.op, transform_inner))
         return builder.finish_like(graph)
 
-    rebuild_inner = memoised(rebuild)
-    return rebuild(graph)
+    transform_inner = memoised(transform)
+    return transform(graph)
 
 
 def specialise(graph: Graph, known: Mapping[int, Atom]) -> Graph:

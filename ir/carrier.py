@@ -1,9 +1,8 @@
 """The JAX primitive that carries one of our own nodes through a JAX trace.
 
-The importer unpacks it again. What it means to JAX itself is defined in `anfgrad/compiler/outer_transforms.py`.
+The importer unpacks it again. `compiler/outer_transforms.py` defines what it means to JAX itself.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ import jax
 from jax.extend.core import Primitive
 
 from anfgrad.ir.graph import Op
+from anfgrad.ir.jax_compat import Effect, cache_anchor
 from anfgrad.ir.types import TOKEN, Type
 
 carrier_p = Primitive("anfgrad")
@@ -18,13 +18,10 @@ carrier_p.multiple_results = True
 
 
 @carrier_p.def_effectful_abstract_eval
-def _result_types(*_: Type, op: Op, outputs: Sequence[Type], **__: Any) -> tuple[Any, Any]:
+def _result_types(
+    *_: Type, op: Op, outputs: Sequence[Type], **__: Any
+) -> tuple[list[Type], frozenset[Effect]]:
     return [type for type in outputs if type is not TOKEN], op.effects
-
-
-@functools.cache
-def _empty_jaxpr() -> Any:
-    return jax.make_jaxpr(lambda: None)().jaxpr
 
 
 def without_tokens(values: Sequence[Any]) -> list[Any]:
@@ -44,10 +41,8 @@ def types_of_values(values: Sequence[Any]) -> tuple[Type, ...]:
 def carry(op: Op, values: Sequence[Any], outputs: Sequence[Type]) -> list[Any]:
     """Apply `op` in the current JAX trace."""
     inputs, outputs = types_of_values(values), tuple(outputs)
-    # JAX caches result types by a primitive's params, and would keep `op`'s Parameters and arrays
-    # alive. It drops an entry when a jaxpr among the params dies, as this one does with the trace.
-    lease = _empty_jaxpr().replace()
+    # Without an anchor, JAX would keep `op`'s Parameters and arrays alive after the trace.
     results = carrier_p.bind(
-        *without_tokens(values), op=op, inputs=inputs, outputs=outputs, lease=lease
+        *without_tokens(values), op=op, inputs=inputs, outputs=outputs, anchor=cache_anchor()
     )
     return with_tokens(results, outputs)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -10,22 +10,21 @@ import numpy as np
 from jax import lax
 from jax.extend import source_info_util
 
-from anfgrad.ir import effects, ops
+from anfgrad.ir import effects, jax_compat, ops
 from anfgrad.ir.carrier import carry, without_tokens
 from anfgrad.ir.graph import Atom, Const, Graph, Node, last_reads, types_of
+from anfgrad.ir.source import SourceInfo
 from anfgrad.ir.types import Type, is_distributed, stacked
 
 
 def bind(op: ops.Prim, args: Sequence[Any]) -> list[Any]:
-    primitive = op.primitive
     with op.context.manager:
-        results = primitive.bind(*without_tokens(args), **primitive.get_bind_params(op.params))
-    return list(results) if primitive.multiple_results else [results]
+        return jax_compat.bind(op.primitive, op.params, without_tokens(args))
 
 
 def zeros(type: Type) -> Any:
     if is_distributed(type) or jax.dtypes.issubdtype(type.dtype, jax.dtypes.extended):
-        return jax.interpreters.ad.zeros_like_aval(type)
+        return jax.interpreters.ad.zeros_like_aval(cast(jax.core.ShapedArray, type))
     return (
         np.zeros(type.shape, type.dtype)
         if type.dtype == jax.float0
@@ -37,9 +36,7 @@ def with_weak_type(value: Any, type: Type) -> Any:
     """Passes ignore weakness, so a graph's results get theirs back as they leave it."""
     if value is None or jax.typeof(value).weak_type == type.weak_type:
         return value
-    return lax.convert_element_type_p.bind(
-        value, new_dtype=type.dtype, weak_type=type.weak_type, sharding=None
-    )
+    return jax_compat.with_weakness(value, type.weak_type)
 
 
 class Evaluator:
@@ -54,8 +51,8 @@ class Evaluator:
         last_read = last_reads([node.inputs for node in graph.nodes], graph.outputs)
         name_stack = source_info_util.current_name_stack()
         for i, node in enumerate(graph.nodes):
-            source = node.source or source_info_util.new_source_info()
-            names = name_stack + source.name_stack
+            source = node.source or SourceInfo()
+            names = name_stack + source.jax_name_stack
             with source_info_util.user_context(source.traceback, name_stack=names):
                 results = self.apply(node, read(node.inputs))
             # A token is a node's last output, where JAX's own function gives nothing for it.
@@ -75,7 +72,8 @@ class Evaluator:
             case ops.Call():
                 return self.call(op, args)
             case ops.Cond():
-                return self.cond(op, args[0], args[1:])
+                (index,), operands = op.split_index(args)
+                return self.cond(op, index, operands)
             case ops.Scan():
                 return self.scan(op, *op.split_inputs(args))
             case ops.While():

@@ -8,11 +8,13 @@ import weakref
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeGuard, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeGuard, TypeVar, cast
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
+from anfgrad.ir.jax_compat import Effect
 from anfgrad.ir.source import Source
 from anfgrad.ir.types import TOKEN, Type, is_array
 
@@ -52,7 +54,7 @@ class Const:
         return cls._interned.get(key) or cls._interned.setdefault(key, cls(value, type, scalar))
 
     @classmethod
-    def number(cls, value: Any, dtype: Any) -> Const:
+    def number(cls, value: complex | np.generic, dtype: DTypeLike) -> Const:
         return cls.of(np.asarray(value, dtype), jax.core.ShapedArray((), dtype))
 
     def __repr__(self) -> str:
@@ -73,9 +75,9 @@ class Op:
         return type(self).__name__
 
     @cached_property
-    def head(self) -> Any:
+    def head(self) -> Hashable:
         """What tables of rewrites are indexed by: a primitive's name, or one of our classes."""
-        return type(self)
+        return cast(Hashable, type(self))
 
     @property
     def graphs(self) -> tuple[Graph, ...]:
@@ -84,8 +86,12 @@ class Op:
     def with_graphs(self, graphs: Sequence[Graph]) -> Op:
         return self
 
+    def split_index(self, inputs: Sequence[T]) -> tuple[list[T], list[T]]:
+        """The input that picks a graph, which only a `Cond` has, and those that the graphs take."""
+        return [], list(inputs)
+
     @cached_property
-    def effects(self) -> frozenset[Any]:
+    def effects(self) -> frozenset[Effect]:
         """No pass drops, merges, repeats or reorders a node that has any."""
         return frozenset().union(*(graph.effects for graph in self.graphs))
 
@@ -133,7 +139,7 @@ class Graph:
         return {id(node.op): node.op for node in self.nodes}.values()
 
     @cached_property
-    def effects(self) -> frozenset[Any]:
+    def effects(self) -> frozenset[Effect]:
         return frozenset().union(*(op.effects for op in self._ops))
 
     @cached_property

@@ -1,21 +1,23 @@
-"""Jaxprs to graphs. This is the one module that knows how JAX versions differ."""
+"""Jaxprs to graphs. Calls, branches and loops become our nodes, and the rest stay primitives."""
 
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 from jax import ad_checkpoint, lax
-from jax.extend.core import JaxprEqn, Literal, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxpr_as_fun
+from jax.extend.core import Var as JaxVar
+from jax.sharding import AbstractMesh
 
-from anfgrad.ir import effects, ops
+from anfgrad.ir import effects, jax_compat, ops
 from anfgrad.ir.builder import Builder, rewrite
 from anfgrad.ir.carrier import carrier_p, with_tokens, without_tokens
 from anfgrad.ir.graph import START, Atom, Const, Graph, Node, Op, Var, fresh, types_of
 from anfgrad.ir.lanes import plain_loop
 from anfgrad.ir.limits import check_limits
-from anfgrad.ir.source import Source, is_users_file
+from anfgrad.ir.source import Source, SourceInfo, is_users_file
 from anfgrad.ir.types import TOKEN, Type
 
 Policy = Callable[..., Any] | None
@@ -58,7 +60,9 @@ def apply(
 
 
 @functools.lru_cache(maxsize=4096)
-def _snippet(fn: Callable[..., Any], types: Sequence[Type], static: Any, mesh: Any) -> Graph:
+def _snippet(
+    fn: Callable[..., Any], types: Sequence[Type], static: Sequence[Any], mesh: AbstractMesh
+) -> Graph:
     return trace(lambda *args: [fn(*args, *static)], types)
 
 
@@ -69,7 +73,7 @@ def inline_custom(builder: Builder, node: Node) -> Sequence[Atom]:
     if call is None or not _is_users(op.original.params["call_jaxpr"]):
         return builder.inline(op.graph, node.inputs, call)
     nodes = tuple(
-        inner._replace(source=(inner.source or call).replace(name_stack=call.name_stack))
+        inner._replace(source=call._replace(traceback=(inner.source or call).traceback))
         for inner in op.graph.nodes
     )
     return builder.inline(dataclasses.replace(op.graph, nodes=nodes), node.inputs)
@@ -92,18 +96,17 @@ class _Importer:
         self.builder = Builder(share=False)
         self.token = token
         self.policy = policy  # That of the nearest `jax.checkpoint`.
-        self.caller = caller  # Set within a library's function, whose lines mean nothing.
+        self.caller = caller  # Within a library's function, the source of the user's call of it.
         self.writes: dict[Any, Atom] = {}  # The Parameter writes that `token` does not cover yet.
 
-    def run(self, jaxpr: Any, args: Sequence[Atom]) -> list[Atom]:
-        consts = getattr(jaxpr, "consts", ())
-        jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
+    def run(self, program: Jaxpr | ClosedJaxpr, args: Sequence[Atom]) -> list[Atom]:
+        jaxpr, consts = jax_compat.opened(program)
         values: dict[Any, Atom] = dict(zip(jaxpr.invars, args, strict=True))
         for var, value in zip(jaxpr.constvars, consts, strict=True):
-            values[var] = Const.of(value, var.aval)
+            values[var] = Const.of(value, _type(var))
 
         def read(atoms: Sequence[Any]) -> list[Atom]:
-            return [Const.of(a.val, a.aval) if type(a) is Literal else values[a] for a in atoms]
+            return [Const.of(a.val, _type(a)) if type(a) is Literal else values[a] for a in atoms]
 
         for eqn in jaxpr.eqns:
             handler = _HANDLERS.get(eqn.primitive.name, _Importer.primitive)
@@ -119,13 +122,13 @@ class _Importer:
         return self.token
 
     def source(self, eqn: JaxprEqn) -> Source:
-        return self.caller or eqn.source_info
+        return self.caller or SourceInfo.from_jax(eqn.source_info)
 
     def emit(
         self, op: Op, eqn: JaxprEqn, inputs: Sequence[Atom], token_at: tuple[int, int] | None = None
     ) -> Sequence[Atom]:
         """Emit `op` for `eqn`. If it has effects, the token goes last, or at those positions."""
-        types = [var.aval for var in eqn.outvars]
+        types = list(map(_type, eqn.outvars))
         if not (eqn.effects or op.effects) or not _has_effects(eqn):
             return self.builder.emit(op, inputs, types, self.source(eqn))
         into, out = token_at or (len(inputs), len(types))
@@ -137,13 +140,13 @@ class _Importer:
 
     def subgraph(
         self,
-        jaxpr: Any,
+        jaxpr: Jaxpr | ClosedJaxpr,
         eqn: JaxprEqn,
         name: str,
         token_at: tuple[int, int] | None = None,
         policy: Policy = None,
     ) -> Graph:
-        params = list(fresh(var.aval for var in getattr(jaxpr, "jaxpr", jaxpr).invars))
+        params = list(fresh(map(_type, jax_compat.opened(jaxpr)[0].invars)))
         token: Atom = Var(TOKEN) if _has_effects(eqn) else START
         inner = _Importer(token, policy or self.policy, self.caller)
         outputs = inner.run(jaxpr, params)
@@ -157,7 +160,7 @@ class _Importer:
         op: Op = ops.Prim.of(eqn.primitive, eqn.params, eqn.ctx, eqn.effects)
         if self.policy and not op.effects and _policy_keeps(self.policy, eqn):
             params = fresh(types_of(inputs))
-            node = Node(op, params, fresh(var.aval for var in eqn.outvars), self.source(eqn))
+            node = Node(op, params, fresh(map(_type, eqn.outvars)), self.source(eqn))
             op = ops.Call(Graph(params, (node,), node.outputs, op.name), ops.Keep())
         return self.emit(op, eqn, inputs)
 
@@ -182,7 +185,7 @@ class _Importer:
         return self.run(eqn.params["call_jaxpr"], inputs)
 
     def checkpoint(self, eqn: JaxprEqn, inputs: list[Atom]) -> Sequence[Atom]:
-        if eqn.params["differentiated"]:  # The backward half of a `jax.grad`: JAX's to fence.
+        if eqn.params["differentiated"]:  # Part of a `jax.grad`'s backward pass, which JAX fences.
             return self.primitive(eqn, inputs)
         policy = eqn.params["policy"] or jax.checkpoint_policies.nothing_saveable
         graph = self.subgraph(eqn.params["jaxpr"], eqn, "checkpoint", policy=policy)
@@ -204,10 +207,7 @@ class _Importer:
 
     def scan(self, eqn: JaxprEqn, inputs: list[Atom]) -> Sequence[Atom]:
         params = eqn.params
-        if "ft_in" in params:
-            consts, carries, _ = map(len, params["ft_in"].unpack())
-        else:
-            consts, carries = params["num_consts"], params["num_carry"]
+        consts, carries = jax_compat.scan_counts(params)
         token_at = (consts + carries, carries)
         body = self.subgraph(params["jaxpr"], eqn, "body", token_at)
         carries += _has_effects(eqn)
@@ -259,11 +259,11 @@ class _Importer:
 
 
 _HANDLERS: dict[str, Callable[[_Importer, JaxprEqn, list[Atom]], Sequence[Atom]]] = {
-    "jit": _Importer.jit,
-    "closed_call": _Importer.call,
-    "remat2": _Importer.checkpoint,
-    "custom_jvp_call": _Importer.custom,
-    "custom_vjp_call": _Importer.custom,
+    jax_compat.JIT: _Importer.jit,
+    jax_compat.CLOSED_CALL: _Importer.call,
+    jax_compat.CHECKPOINT: _Importer.checkpoint,
+    jax_compat.CUSTOM_JVP: _Importer.custom,
+    jax_compat.CUSTOM_VJP: _Importer.custom,
     "cond": _Importer.cond,
     "scan": _Importer.scan,
     "while": _Importer.while_loop,
@@ -271,8 +271,12 @@ _HANDLERS: dict[str, Callable[[_Importer, JaxprEqn, list[Atom]], Sequence[Atom]]
 }
 
 
-def _is_users(jaxpr: Any) -> bool:
-    return is_users_file(jaxpr.jaxpr.debug_info.func_filename or "<string>")
+def _type(atom: JaxVar | Literal) -> Type:
+    return cast(Type, atom.aval)
+
+
+def _is_users(jaxpr: ClosedJaxpr) -> bool:
+    return is_users_file(jax_compat.defining_file(jaxpr))
 
 
 def _has_effects(eqn: JaxprEqn) -> bool:

@@ -1,14 +1,15 @@
 """The largest program that is compiled. A trace is measured before any work is spent on it."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple, NoReturn
 
-from jax.extend.core import jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, jaxprs_in_params
 
 from anfgrad.ir.carrier import carrier_p
 from anfgrad.ir.errors import CompileError
 from anfgrad.ir.graph import Graph
-from anfgrad.ir.source import Source, here, where
+from anfgrad.ir.jax_compat import JIT
+from anfgrad.ir.source import Source, SourceInfo, here, where
 
 MOST_OPERATIONS = 1_000_000
 MOST_NESTING = 32  # A level takes over 20 of Python's 1000 frames, to trace or to lower.
@@ -24,11 +25,11 @@ class _Extent(NamedTuple):
     nesting: int
 
 
-def check_limits(jaxpr: Any) -> None:
+def check_limits(jaxpr: ClosedJaxpr) -> None:
     """A function counts at each call, as it will when it is inlined, but is measured only once."""
     known: dict[int, _Extent] = {}
 
-    def measure(program: Any) -> _Extent:
+    def measure(program: Graph | Jaxpr) -> _Extent:
         if id(program) not in known:
             operations = nesting = 0
             for inner, nests, source in _steps(program):
@@ -44,7 +45,7 @@ def check_limits(jaxpr: Any) -> None:
     measure(jaxpr.jaxpr)
 
 
-def _steps(program: Any) -> Iterator[tuple[Any, bool, Source]]:
+def _steps(program: Graph | Jaxpr) -> Iterator[tuple[Iterable[Graph | Jaxpr], bool, Source]]:
     """For each step of a graph or jaxpr: the programs in it, whether they nest, and its source."""
     if isinstance(program, Graph):
         yield from ((node.op.graphs, True, node.source) for node in program.nodes)
@@ -52,7 +53,7 @@ def _steps(program: Any) -> Iterator[tuple[Any, bool, Source]]:
     for eqn in program.eqns:
         is_ours = eqn.primitive is carrier_p
         inner = eqn.params["op"].graphs if is_ours else jaxprs_in_params(eqn.params)
-        yield inner, eqn.primitive.name != "jit", eqn.source_info
+        yield inner, eqn.primitive.name != JIT, SourceInfo(eqn.source_info.traceback)
 
 
 def _refuse(extent: _Extent, source: Source) -> NoReturn:

@@ -7,15 +7,16 @@ from __future__ import annotations
 
 import dataclasses
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, Self, TypeVar
 
 from jax.extend.core import Primitive
 
-from anfgrad.ir import effects
+from anfgrad.ir import effects, jax_compat
 from anfgrad.ir.graph import Graph, Op
+from anfgrad.ir.jax_compat import Effect, EquationContext, Params
 from anfgrad.ir.types import Type
 
 T = TypeVar("T")
@@ -26,15 +27,19 @@ class Prim(Op):
 
     _interned: ClassVar[weakref.WeakValueDictionary[Hashable, Prim]] = weakref.WeakValueDictionary()
 
-    def __init__(self, primitive: Primitive, params: Mapping[str, Any], context: Any) -> None:
+    def __init__(self, primitive: Primitive, params: Params, context: EquationContext) -> None:
         self.primitive, self.params, self.context = primitive, params, context
         self.name = self.head = primitive.name
 
     @classmethod
     def of(
-        cls, primitive: Primitive, params: Mapping[str, Any], context: Any, jax_effects: Any = ()
+        cls,
+        primitive: Primitive,
+        params: Params,
+        context: EquationContext,
+        jax_effects: Collection[Effect] = (),
     ) -> Prim:
-        if jax_effects or primitive.name in effects.UNREPEATABLE_PRIMITIVES:
+        if jax_effects or primitive.name in jax_compat.UNREPEATABLE:
             op = cls(primitive, params, context)
             op.effects = effects.observable(primitive, jax_effects)
             if not op.effects.union(jax_effects) <= effects.portable():
@@ -78,7 +83,7 @@ class Cell:
 
 @dataclass(frozen=True)
 class Recompute:
-    """The backward pass rebuilds this call's intermediates, and its outputs too if `outputs`."""
+    """The backward pass recomputes this call's intermediates, and its outputs too if `outputs`."""
 
     outputs: bool = False
 
@@ -112,8 +117,10 @@ class Custom(_OneGraph):
     original: Prim = field(compare=False)
     # Each trace makes new rule objects, so `original` alone never shows that two calls are equal.
     identity: Hashable
-    # The K graphs that have been derived from the rule so far.
-    derived: dict[Hashable, Any] = field(compare=False, default_factory=dict)
+    # The rule's K graph, traced while what it closes over was current, and the operands that it
+    # gives gradients for.
+    rule: object = field(compare=False, default=None)
+    rule_for: tuple[bool, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -127,7 +134,7 @@ class J(_OneGraph):
     gives_gradients: bool = True
 
     @cached_property
-    def effects(self) -> frozenset[Any]:
+    def effects(self) -> frozenset[Effect]:
         return self.graph.effects if self.gives_outputs else frozenset()
 
 
@@ -153,6 +160,9 @@ class Cond(Op):
 
     def with_graphs(self, graphs: Sequence[Graph]) -> Cond:
         return Cond(tuple(graphs), self.platforms)
+
+    def split_index(self, inputs: Sequence[T]) -> tuple[list[T], list[T]]:
+        return list(inputs[:1]), list(inputs[1:])
 
 
 @dataclass(frozen=True)
@@ -218,7 +228,7 @@ class Load(Op):
     parameter: Any
 
     @cached_property
-    def effects(self) -> frozenset[Any]:
+    def effects(self) -> frozenset[Effect]:
         return frozenset({effects.read_or_print()})
 
 
@@ -229,7 +239,7 @@ class Assign(Op):
     parameter: Any
 
     @cached_property
-    def effects(self) -> frozenset[Any]:
+    def effects(self) -> frozenset[Effect]:
         return frozenset({effects.write()})
 
 
@@ -240,7 +250,7 @@ class Print(Op):
     write: Callable[..., None]
 
     @cached_property
-    def effects(self) -> frozenset[Any]:
+    def effects(self) -> frozenset[Effect]:
         return frozenset({effects.read_or_print()})
 
 

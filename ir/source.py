@@ -1,15 +1,50 @@
 """Where in the user's code a node came from."""
 
+import enum
 import functools
 import os
 import sys
 import sysconfig
 from collections.abc import Iterable
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from jax.extend import source_info_util
 
-Source: TypeAlias = source_info_util.SourceInfo | None
+from anfgrad.ir import jax_compat
+
+
+class Phase(enum.StrEnum):
+    FORWARD = "forward"
+    BACKWARD = "backward"
+    RECOMPUTED = "recomputed"
+
+
+# Array code that is traced again keeps its phase by running under one of these scopes, which
+# profiles show too.
+_SCOPES = {f"anfgrad_{phase}": phase for phase in (Phase.BACKWARD, Phase.RECOMPUTED)}
+
+
+class SourceInfo(NamedTuple):
+    traceback: jax_compat.Traceback | None = None
+    name_stack: source_info_util.NameStack = source_info_util.NameStack()
+    phase: Phase = Phase.FORWARD
+    is_jax_backward: bool = False
+
+    @classmethod
+    def from_jax(cls, info: source_info_util.SourceInfo) -> "SourceInfo":
+        if not len(info.name_stack):
+            return cls(info.traceback)
+        scopes, names = jax_compat.take_scopes(info.name_stack, _SCOPES)
+        phase = _SCOPES[scopes[-1]] if scopes else Phase.FORWARD
+        return cls(info.traceback, names, phase, jax_compat.is_transposed(names))
+
+    @property
+    def jax_name_stack(self) -> source_info_util.NameStack:
+        is_forward = self.phase is Phase.FORWARD
+        return self.name_stack if is_forward else self.name_stack.extend(f"anfgrad_{self.phase}")
+
+
+Source: TypeAlias = SourceInfo | None
 
 _OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # fmt: off
@@ -44,12 +79,8 @@ def where(source: Source) -> str | None:
     """The user's `file:line` that is nearest to the traced operation."""
     if source is None or source.traceback is None:
         return None
-    traceback = source.traceback
-    return _first_users_line(
-        (code.co_filename, traceback.code_addr2line(code, offset))
-        for code, offset in zip(*traceback.raw_frames(), strict=True)
-        if is_users_file(code.co_filename)
-    )
+    frames = jax_compat.frames(source.traceback, is_users_file)
+    return next((f"{code.co_filename}:{line}" for code, line in frames), None)
 
 
 def here() -> str | None:

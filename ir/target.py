@@ -64,7 +64,7 @@ class Target:
     uses_host_heap: bool = False
     # Whether XLA would drop fences before its last CSE, and schedule with no regard to memory.
     needs_strict_fences: bool = False
-    # Whether products and convolutions run well only in the forms of `backend_xla/cpu/`.
+    # Whether products and convolutions run well only in the forms of `backend_xla/rewrites/`.
     needs_cpu_forms: bool = False
 
     # On a mesh, the lengths of the axes that are split over devices, which no loop should slice.

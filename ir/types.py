@@ -1,13 +1,32 @@
 """A value's type is JAX's whole abstract value, or the state token."""
 
 import math
-from typing import Any, TypeAlias
+from collections.abc import Hashable
+from typing import Any, Protocol, cast
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import NamedSharding
 
-# JAX interns its abstract values, so types compare and hash by identity.
-Type: TypeAlias = Any
+
+class Type(Hashable, Protocol):
+    """What we read of a `jax.core.ShapedArray`. The token has only a shape, which is empty.
+
+    JAX interns its abstract values, so types compare and hash by identity.
+    """
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def ndim(self) -> int: ...
+    @property
+    def dtype(self) -> jnp.dtype: ...
+    @property
+    def weak_type(self) -> bool: ...
+    @property
+    def sharding(self) -> NamedSharding: ...
+    def update(self, **changes: Any) -> "Type": ...
+    def to_ct_aval(self) -> "Type": ...
 
 
 class _TokenType:
@@ -17,7 +36,7 @@ class _TokenType:
         return "token"
 
 
-TOKEN: Type = _TokenType()
+TOKEN = cast(Type, _TokenType())
 
 
 def is_array(type: Type) -> bool:
@@ -28,12 +47,17 @@ def is_ref(type: Type) -> bool:
     return isinstance(type, jax.ref.AbstractRef)
 
 
+def held_type(type: Type) -> Type:
+    """The type of the array that a ref holds. Any other type is its own."""
+    return cast(Type, getattr(type, "inner_aval", type))
+
+
 def is_differentiable(type: Type) -> bool:
     return is_array(type) and jnp.issubdtype(type.dtype, jnp.inexact)
 
 
 def is_distributed(type: Type) -> bool:
-    """Whether the type itself says how its value is spread over a mesh."""
+    """Whether the type itself says how its value is sharded over a mesh."""
     return is_array(type) and not (type.sharding.mesh.empty or type.sharding.mesh.are_all_axes_auto)
 
 
@@ -66,6 +90,6 @@ def stacked(type: Type, length: int) -> Type:
 
 
 def show(type: Type) -> str:
-    if not is_array(type):
+    if not isinstance(type, jax.core.ShapedArray):
         return str(type)
     return type.str_short(short_dtypes=True) + ("~" if type.weak_type else "")

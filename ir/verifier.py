@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import jax
 
-from anfgrad.ir import ops
+from anfgrad.ir import jax_compat, ops
 from anfgrad.ir.errors import InvalidGraphError
 from anfgrad.ir.graph import Atom, Const, Graph, Node, types_of
 from anfgrad.ir.printer import variable_names
@@ -138,5 +138,4 @@ def _can_infer(op: ops.Prim, inputs: Sequence[Type]) -> bool:
 
 def _infer(op: ops.Prim, inputs: Sequence[Type]) -> Sequence[Type]:
     with op.context.manager:
-        result, _ = op.primitive.abstract_eval(*inputs, **op.params)
-    return result if op.primitive.multiple_results else [result]  # type: ignore[no-any-return]
+        return jax_compat.result_types(op.primitive, op.params, inputs)

@@ -12,27 +12,26 @@ def lift_closures(graph: Graph) -> Graph:
     """Pass each array that a call, branch or loop captures as an operand instead."""
 
     @memoised
-    def rebuild(graph: Graph) -> Graph:
+    def transform(graph: Graph) -> Graph:
         builder = Builder(share=False)
         for node in graph.nodes:
             op = node.op
             if not isinstance(op, ops.Call | ops.Cond | ops.Scan | ops.While):
                 builder.add(node)
                 continue
-            graphs = [rebuild(inner) if inner.arrays else inner for inner in op.graphs]
+            graphs = [transform(inner) if inner.arrays else inner for inner in op.graphs]
             arrays = tuple(dict.fromkeys(a for inner in graphs for a in own_arrays(inner)))
             if arrays:
                 lifted = op.with_graphs([as_params(inner, arrays) for inner in graphs])
                 if isinstance(lifted, ops.Scan | ops.While):
                     lifted = dataclasses.replace(lifted, consts=lifted.consts + len(arrays))
-                at = 1 if isinstance(op, ops.Cond) else 0
-                inputs = (*node.inputs[:at], *arrays, *node.inputs[at:])
-                node = Node(lifted, inputs, node.outputs, node.source)
+                index, operands = op.split_index(node.inputs)
+                node = Node(lifted, (*index, *arrays, *operands), node.outputs, node.source)
             builder.add(node)
         return builder.finish_like(graph)
 
     nested = any(inner.arrays for node in graph.nodes for inner in node.op.graphs)
-    return rebuild(graph) if nested else graph
+    return transform(graph) if nested else graph
 
 
 def own_arrays(graph: Graph) -> list[Const]:

@@ -54,7 +54,7 @@ def branches_to_selects(builder: Builder, node: Node) -> Sequence[Atom] | None:
         or sum(size(v.type) for v in results) > _CHEAP_BRANCHES
     ):
         return None
-    index, *operands = node.inputs
+    (index,), operands = op.split_index(node.inputs)
     cases = zip(*[builder.inline(branch, operands) for branch in op.branches], strict=True)
     return [apply(builder, lax.select_n, [index, *values], node.source) for values in cases]
 

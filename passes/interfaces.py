@@ -5,7 +5,7 @@ All calls of one cell in a graph are narrowed alike, so that they go on sharing 
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 
 from anfgrad.ir import ops
 from anfgrad.ir.builder import Builder, map_graphs, memoised, specialise
@@ -28,22 +28,22 @@ def _call_sites(graph: Graph) -> dict[Op, list[Node]]:
 def specialise_constants(graph: Graph) -> Graph:
     """Move a scalar that every call passes into the callee, where it can be folded."""
 
-    def specialised(op: Op, nodes: list[Node]) -> tuple[Op, dict[int, Atom]]:
-        first = 1 if isinstance(op, ops.Cond) else 0
-        candidates = nodes[0].inputs[: getattr(op, "consts", None)]
-        known: dict[int, Atom] = {
+    def specialised(op: Op, nodes: list[Node]) -> tuple[Op, Container[int]]:
+        # A position for each input that the graphs take, but for a loop's carry and rows.
+        _, positions = op.split_index(range(len(nodes[0].inputs))[: getattr(op, "consts", None)])
+        known = {
             i: atom
-            for i, atom in enumerate(candidates)
-            if i >= first and is_scalar(atom) and all(node.inputs[i] is atom for node in nodes)
+            for i in positions
+            if is_scalar(atom := nodes[0].inputs[i]) and all(n.inputs[i] is atom for n in nodes)
         }
         if known:
-            by_param = {i - first: atom for i, atom in known.items()}
+            by_param = {j: known[i] for j, i in enumerate(positions) if i in known}
             op = op.with_graphs([specialise(inner, by_param) for inner in op.graphs])
             if isinstance(op, ops.Scan | ops.While):
                 op = dataclasses.replace(op, consts=op.consts - len(known))
-        return map_graphs(op, rebuild_inner) or op, known
+        return map_graphs(op, transform_inner) or op, known
 
-    def rebuild(graph: Graph) -> Graph:
+    def transform(graph: Graph) -> Graph:
         if graph.features.isdisjoint(_NARROWABLE):
             return graph
         changes = {op: specialised(op, nodes) for op, nodes in _call_sites(graph).items()}
@@ -54,11 +54,11 @@ def specialise_constants(graph: Graph) -> Graph:
                 inputs = tuple(atom for i, atom in enumerate(node.inputs) if i not in known)
                 builder.add(Node(op, inputs, node.outputs, node.source))
             else:
-                builder.copy(node, map_graphs(node.op, rebuild_inner))
+                builder.copy(node, map_graphs(node.op, transform_inner))
         return builder.finish_like(graph)
 
-    rebuild_inner = memoised(rebuild)
-    return rebuild(graph)
+    transform_inner = memoised(transform)
+    return transform(graph)
 
 
 def prune(graph: Graph) -> Graph:
@@ -127,7 +127,8 @@ def _narrow(op: Op, used: Flags, inner: Callable[[Graph], Graph]) -> Narrowed:
     if not isinstance(op, ops.Scan | ops.While):
         graphs = [giving(graph, used) for graph in op.graphs]
         inputs = needed(graphs)
-        return taking(graphs, inputs), [True] * isinstance(op, ops.Cond) + inputs, used
+        index, _ = op.split_index([True])
+        return taking(graphs, inputs), index + inputs, used
 
     end = op.consts + op.carries
     while True:

@@ -18,6 +18,7 @@ from anfgrad.ir.errors import CompileError
 from anfgrad.ir.evaluator import bind
 from anfgrad.ir.graph import Atom, Graph, Node, Op, Var, fresh, types_of
 from anfgrad.ir.importer import trace
+from anfgrad.ir.jax_compat import DEBUG_CALLBACKS
 from anfgrad.ir.source import where
 
 
@@ -77,7 +78,7 @@ def _prints_as_callbacks(graph: Graph) -> Graph:
         # JAX cannot batch an ordered I/O callback.
         if effects.read_or_print() not in op.effects or isinstance(op, ops.Batched):
             builder.copy(node)
-        elif isinstance(op, ops.Print) or op.name in ("debug_print", "debug_callback"):
+        elif isinstance(op, ops.Print) or op.name in DEBUG_CALLBACKS:
             callback = trace(functools.partial(_as_callback, op), types_of(node.inputs))
             builder.substitute(node, callback, node.source)
         else:
@@ -109,10 +110,9 @@ def _lower_nested(builder: Builder, node: Node, current: dict[Any, Atom]) -> Non
     state = Accesses([*read_only, *written], written)
     graphs = [lower_state(graph, state) for graph in op.graphs]
     values = [current[parameter] for parameter in state.touched]
-    inputs = [*values, *node.inputs]
-    if isinstance(op, ops.Cond):
-        inputs = [node.inputs[0], *values, *node.inputs[1:]]
-    elif isinstance(op, ops.Scan | ops.While):
+    index, operands = op.split_index(node.inputs)
+    inputs = [*index, *values, *operands]
+    if isinstance(op, ops.Scan | ops.While):
         # What is only read joins the loop's constants, and what is written joins its carry.
         a, b, c = len(read_only), len(values), len(values) + op.consts
 

@@ -48,7 +48,7 @@ def pad_with_zeros(x: Array, config: Sequence[tuple[int, int, int]]) -> Array:
 def reverse_window_padding(
     input_span: int, window_span: int, output_span: int, before: int
 ) -> tuple[int, int]:
-    """Edges for a cotangent that is spread out by the stride, on one axis of a sliding window.
+    """Edges for a cotangent that is dilated by the stride, on one axis of a sliding window.
 
     Sliding the mirrored window over the padded cotangent then visits each input position once.
     `before` is the forward pass's padding at the start.

@@ -12,18 +12,18 @@ from anfgrad.ad.rules.registry import define
 from anfgrad.ir.axes import other_axes, restore_order
 
 
-def _spread(reduced: Array, x: Array, axes: Sequence[int]) -> Array:
+def _broadcast_back(reduced: Array, x: Array, axes: Sequence[int]) -> Array:
     return lax.broadcast_in_dim(reduced, x.shape, other_axes(x.ndim, axes))
 
 
 def _extremum(ct: Array, out: Array, x: Array, *, axes: Sequence[int], **_: Any) -> Array:
     """Ties share equally."""
-    is_extreme = x == _spread(out, x, axes)
+    is_extreme = x == _broadcast_back(out, x, axes)
     # A 16-bit float cannot count far.
     counting_dtype = x.dtype if x.dtype.itemsize >= 4 else jnp.float32
     ties = lax.reduce_sum(cast(is_extreme, counting_dtype), axes)
     share = cast(cast(ct, counting_dtype) / ties, x.dtype)
-    return _spread(share, x, axes) * cast(is_extreme, x.dtype)
+    return _broadcast_back(share, x, axes) * cast(is_extreme, x.dtype)
 
 
 def _product_of_others(rows: Array) -> Array:
@@ -41,10 +41,10 @@ def _product(ct: Array, out: Array, x: Array, *, axes: Sequence[int], **_: Any) 
     moved = lax.transpose(x, order)
     rows = lax.reshape(moved, (*ct.shape, math.prod(x.shape[axis] for axis in axes)))
     others = restore_order(lax.reshape(_product_of_others(rows), moved.shape), order)
-    return _spread(ct, x, axes) * others
+    return _broadcast_back(ct, x, axes) * others
 
 
-define(lax.reduce_sum_p, lambda ct, out, x, *, axes, **_: _spread(ct, x, axes))
+define(lax.reduce_sum_p, lambda ct, out, x, *, axes, **_: _broadcast_back(ct, x, axes))
 define(lax.reduce_max_p, _extremum, covers=all_real)
 define(lax.reduce_min_p, _extremum, covers=all_real)
 define(lax.reduce_prod_p, _product)

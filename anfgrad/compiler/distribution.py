@@ -3,16 +3,17 @@
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-from anfgrad.backend_xla.build import Boundary
-from anfgrad.backend_xla.kernels import KernelCache
-from anfgrad.backend_xla.schedule import Schedule
+from anfgrad.backend_xla.boundary import Boundary
+from anfgrad.backend_xla.executables import ExecutableCache
+from anfgrad.backend_xla.shardings import committed_sharding, constraint
 from anfgrad.backend_xla.targets import target_of
-from anfgrad.backend_xla.traffic import bytes_communicated
 from anfgrad.compiler.budget import Budget, show_bytes
-from anfgrad.compiler.search import Program, Search
+from anfgrad.compiler.pipeline import Config, optimise, prepare
+from anfgrad.compiler.program import Distribution, Program
+from anfgrad.compiler.room import room_on_mesh
+from anfgrad.compiler.search import Attempts, NoPlanFitsError, best_program, smallest_program
 from anfgrad.ir.errors import MemoryBudgetError, refuse
 from anfgrad.ir.graph import Atom, Graph
 from anfgrad.ir.source import here
@@ -20,107 +21,76 @@ from anfgrad.ir.target import Target
 from anfgrad.ir.types import TOKEN
 from anfgrad.parallel import Parallel
 from anfgrad.passes.parallel.dimensions import Dimensions
-from anfgrad.passes.parallel.layout import (
-    Layout,
+from anfgrad.passes.parallel.sharding_plan import (
+    ShardingPlan,
     Strategy,
-    choose_layout,
     estimated_seconds,
+    plan_shardings,
     read_spec,
 )
-from anfgrad.passes.pipeline import Context, complete, prepare
-from anfgrad.runtime.placing import constraint, placement
 
 # A strategy whose estimate is within this share of the best so far is not worth compiling.
 _TOO_CLOSE_TO_TELL = 0.05
 
 
-@dataclass(frozen=True)
-class Distribution:
-    """What `explain` says of a step on a mesh. Bytes are those of one device."""
-
-    strategy: dict[str, str]
-    state_bytes: int  # Of the inputs other than the batch.
-    buckets: list[int]
-    _description: str
-    _schedule: Schedule
-
-    @property
-    def communicated_bytes(self) -> int:
-        launches = [launch.kernel for launch in self._schedule.launches]
-        sent = {kernel: bytes_communicated(kernel.executable) for kernel in set(launches)}
-        return sum(sent[kernel] for kernel in launches)
-
-    def __str__(self) -> str:
-        peak = show_bytes(self._schedule.peak_bytes)
-        count = len(self.buckets)
-        buckets = f", with gradients in {count} bucket{'s' * (count > 1)}" if count else ""
-        return (
-            f"{self._description}\n"
-            f"each device holds {show_bytes(self.state_bytes)} of weights and state, "
-            f"and {peak} at its peak\n"
-            f"each communicates {show_bytes(self.communicated_bytes)} a step{buckets}"
-        )
-
-
 def compile_on_mesh(
     graph: Graph,
     boundary: Boundary,
-    cache: KernelCache,
+    cache: ExecutableCache,
     budget: Budget,
     parallel: Parallel,
     batch: Mapping[int, tuple[int, str]],
 ) -> Program:
     """`batch` gives the batch axis and the name of those inputs that have one, by position."""
     target = dataclasses.replace(target_of(boundary.device()), chunk_bytes=math.inf)
-    context = Context(target)
-    prepared = prepare(graph, context)
-    first_stages = list(context.stages)
-    unplanned = complete(prepared, context)
+    config = Config.of(target)
+    prepared = prepare(graph, config)
+    unplanned = optimise(prepared, config).graph
     dimensions = Dimensions(unplanned)
-    params = [param for param in prepared.params if param.type is not TOKEN]
+    params = [param for param in prepared.graph.params if param.type is not TOKEN]
     given: list[tuple[Atom, Any]] = [*zip(params, boundary.in_shardings, strict=True)]
-    given += [(x, constraint(placement(x.value), parallel.auto_mesh)) for x in unplanned.arrays]
+    given += [
+        (x, constraint(committed_sharding(x.value), parallel.auto_mesh)) for x in unplanned.arrays
+    ]
     asked = {x: read_spec(s.spec, len(x.type.shape)) for x, s in given if s is not None}
     batch_axes: dict[Atom, int] = {params[i]: axis for i, (axis, _) in batch.items()}
     lengths = {name: params[i].type.shape[axis] for i, (axis, name) in batch.items()}
     bucket_bytes = target.bucket_bytes if parallel.bucket_bytes is None else parallel.bucket_bytes
-    layouts = [
-        choose_layout(dimensions, strategy, batch_axes, asked, bucket_bytes)
+    plans = [
+        plan_shardings(dimensions, strategy, batch_axes, asked, bucket_bytes)
         for strategy in _that_divide(parallel.candidates(), lengths)
     ]
 
-    def seconds(layout: Layout, planned: Graph) -> float:
-        return estimated_seconds(layout, dimensions, context.costs.of_graph(planned)[0], target)
+    def seconds(plan: ShardingPlan, planned: Graph) -> float:
+        return estimated_seconds(plan, dimensions, config.costs.of_graph(planned)[0], target)
 
-    def search(layout: Layout) -> Search:
-        own = Context(_target_for(layout, dimensions, boundary), layout=layout)
-        own.stages = first_stages
-        return Search(prepared, own, boundary, cache, budget)
+    def attempts_under(plan: ShardingPlan) -> Attempts:
+        own = Config.of(_target_for(plan, dimensions, boundary), sharding_plan=plan)
+        room = room_on_mesh(prepared.graph, boundary, budget, plan)
+        return Attempts(prepared, own, boundary, cache, budget, room)
 
+    attempts = {plan: attempts_under(plan) for plan in plans}
     # Recomputation only adds time, and working memory only adds bytes, so these bound the results.
-    searches = {layout: search(layout) for layout in layouts}
     least = {
-        layout: found.fixed_bytes if budget == "min" else seconds(layout, unplanned)
-        for layout, found in searches.items()
+        plan: own.room.fixed_bytes if budget == "min" else seconds(plan, unplanned)
+        for plan, own in attempts.items()
     }
-    ranked = sorted(layouts, key=least.__getitem__)
-    with_room = [layout for layout in ranked if searches[layout].has_room_for_inputs()]
-    best: tuple[float, Layout, Program] | None = None
+    with_room = [plan for plan, own in attempts.items() if own.room.fixed_bytes <= own.room.limit]
+    best: tuple[float, ShardingPlan, Program] | None = None
     refusals = []
-    for layout in with_room:
-        if best is not None and best[0] <= (1 + _TOO_CLOSE_TO_TELL) * least[layout]:
+    for plan in sorted(with_room, key=least.__getitem__):
+        if best is not None and best[0] <= (1 + _TOO_CLOSE_TO_TELL) * least[plan]:
             break
         try:
-            program = searches[layout].best()
-        except MemoryBudgetError as refusal:
+            program = best_program(attempts[plan])
+        except NoPlanFitsError as refusal:
             refusals.append(refusal)
             continue
-        planned = [stage for stage in program.stages if stage.name.startswith("group.")][-1].graph
-        cost = program.peak_bytes if budget == "min" else seconds(layout, planned)
+        cost = program.peak_bytes if budget == "min" else seconds(plan, program.unsharded_graph)
         if best is None or cost < best[0]:
-            best = cost, layout, program
+            best = cost, plan, program
     if best is None:
-        raise min(refusals, key=lambda e: e.minimum_bytes, default=None) or _no_room(searches)
+        raise min(refusals, key=lambda e: e.smallest.peak_bytes, default=None) or _no_room(attempts)
     return _described(*best[1:])
 
 
@@ -142,33 +112,31 @@ def _that_divide(strategies: Sequence[Strategy], lengths: Mapping[str, int]) -> 
     return [strategy for strategy in strategies if not misfit(strategy)]
 
 
-def _target_for(layout: Layout, dimensions: Dimensions, boundary: Boundary) -> Target:
-    lengths = (
-        n for split in layout.split_dimensions(dimensions) for n in dimensions.lengths(split)
-    )
-    return target_of(boundary.device()).on_mesh(layout.strategy.mesh.size, lengths)
+def _target_for(plan: ShardingPlan, dimensions: Dimensions, boundary: Boundary) -> Target:
+    lengths = (n for split in plan.split_dimensions(dimensions) for n in dimensions.lengths(split))
+    return target_of(boundary.device()).on_mesh(plan.strategy.mesh.size, lengths)
 
 
-def _no_room(searches: Mapping[Layout, Search]) -> MemoryBudgetError:
-    layout, search = min(searches.items(), key=lambda pair: pair[1].fixed_bytes)
-    smallest = search.smallest().peak_bytes
-    advice = "more devices" if layout.strategy.axes("fsdp") else 'the strategy "fsdp" or "auto"'
+def _no_room(attempts: Mapping[ShardingPlan, Attempts]) -> MemoryBudgetError:
+    plan = min(attempts, key=lambda plan: attempts[plan].room.fixed_bytes)
+    room, smallest = attempts[plan].room, smallest_program(attempts[plan]).peak_bytes
+    advice = "more devices" if plan.strategy.axes("fsdp") else 'the strategy "fsdp" or "auto"'
     return MemoryBudgetError(
-        f"{here()}: the mesh has no room for the weights. Under {layout.strategy}, the step's "
-        f"inputs and results alone take {show_bytes(search.fixed_bytes)} on each device, which has "
-        f"{show_bytes(search.limit)}. Donate the weights and the optimizer state, use {advice}, or "
+        f"{here()}: the mesh has no room for the weights. Under {plan.strategy}, the step's "
+        f"inputs and results alone take {show_bytes(room.fixed_bytes)} on each device, which has "
+        f"{show_bytes(room.limit)}. Donate the weights and the optimizer state, use {advice}, or "
         f"give each device {show_bytes(smallest)} ({smallest} bytes).",
         smallest,
     )
 
 
-def _described(layout: Layout, program: Program) -> Program:
-    strategy = layout.strategy
-    state = [x for x in layout.stored if x not in layout.batch_axes]
+def _described(plan: ShardingPlan, program: Program) -> Program:
+    strategy = plan.strategy
+    state = [x for x in plan.stored if x not in plan.batch_axes]
     distribution = Distribution(
         dict(zip(strategy.mesh.axis_names, strategy.roles, strict=True)),
-        sum(map(layout.bytes_on_a_device, state)),
-        program.buckets,
+        sum(map(plan.bytes_on_a_device, state)),
+        list(program.optimised.buckets),
         str(strategy),
         program.schedule,
     )

@@ -1,4 +1,4 @@
-"""What our nodes mean to JAX: how the carrier runs, lowers, batches and takes a JVP.
+"""What our nodes mean to JAX: how the carrier lowers, batches and takes a JVP.
 
 Under a JAX transform, a node is expanded in place, as far as the graph that still has its
 `stop_gradient`s and custom rules, so that an outer derivative is right.
@@ -14,27 +14,24 @@ import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import ad, batching, mlir
 
-from anfgrad.ad.custom import identify_rules
-from anfgrad.ad.expand import is_innermost_j, vmapped
+from anfgrad.ad.expand import vmapped
 from anfgrad.backend_xla.device import default_device
 from anfgrad.backend_xla.targets import target_of
-from anfgrad.compiler.search import compile_eager
+from anfgrad.compiler.pipeline import Config, differentiate, prepare
 from anfgrad.ir import ops
 from anfgrad.ir.carrier import carrier_p, carry, types_of_values, with_tokens, without_tokens
 from anfgrad.ir.errors import refuse
 from anfgrad.ir.evaluator import Evaluator, with_weak_type
 from anfgrad.ir.graph import Graph, Op, selected, single_node
 from anfgrad.ir.types import TOKEN, Type, is_differentiable, stacked
-from anfgrad.passes.pipeline import Context, differentiate
-from anfgrad.tracer.context import settings
 
 Types = tuple[Type, ...]
-_CACHED_NODES = 128
+CACHED_NODES = 128
 
 
 def _expanded(op: Op, inputs: Sequence[Type], outputs: Sequence[Type]) -> Graph:
-    context = Context(target_of(default_device()), final=False)
-    return differentiate(single_node(op, inputs, outputs, None), context)
+    config = Config.of(target_of(default_device()), final=False)
+    return differentiate(prepare(single_node(op, inputs, outputs, None), config), config).graph
 
 
 def _evaluate(graph: Graph, values: Sequence[Any], outputs: Sequence[Type]) -> list[Any]:
@@ -46,7 +43,7 @@ def run_in_place(op: Op, values: Sequence[Any], outputs: Sequence[Type]) -> list
     return _evaluate(_expanded(op, types_of_values(values), outputs), values, outputs)
 
 
-@functools.lru_cache(maxsize=_CACHED_NODES)
+@functools.lru_cache(maxsize=CACHED_NODES)
 def _as_function(op: Op, inputs: Types, outputs: Types) -> Callable[..., list[Any]]:
     graph = _expanded(op, inputs, outputs)
 
@@ -54,11 +51,6 @@ def _as_function(op: Op, inputs: Types, outputs: Types) -> Callable[..., list[An
         return without_tokens(_evaluate(graph, with_tokens(arrays, inputs), outputs))
 
     return jax.jit(anfgrad)
-
-
-@functools.lru_cache(maxsize=_CACHED_NODES)
-def _as_program(op: Op, inputs: Types, outputs: Types, *key: Any) -> Callable[..., Sequence[Any]]:
-    return compile_eager(single_node(op, inputs, outputs, None), key[0])
 
 
 def _refuse_state(op: Op, transform: str) -> NoReturn:
@@ -70,46 +62,26 @@ def _refuse_state(op: Op, transform: str) -> NoReturn:
     )
 
 
-@carrier_p.def_impl
-def _run(*arrays: Any, op: Op, inputs: Types, outputs: Types, lease: Any) -> Sequence[Any]:
-    match op:
-        case ops.Load():
-            return [op.parameter.value]
-        case ops.Assign():
-            op.parameter.assign(*arrays)
-            return []
-        case ops.Print():
-            jax.effects_barrier()
-            op.write(*arrays)
-            return []
-        case ops.J() if is_innermost_j(op):
-            op = identify_rules(op)  # So that the function's next trace finds this program.
-    places = tuple(x.sharding if getattr(x, "committed", False) else None for x in arrays)
-    with jax.disable_jit(False):
-        program = _as_program(op, inputs, outputs, places, settings())
-        return program([jnp.asarray(x) for x in arrays])
-
-
-def _inline(*arrays: Any, op: Op, inputs: Types, outputs: Types, lease: Any) -> list[Any]:
+def _inline(*arrays: Any, op: Op, inputs: Types, outputs: Types, anchor: object) -> list[Any]:
     if isinstance(op, ops.Load | ops.Assign):
         _refuse_state(op, "jax.jit or a JAX loop, outside ag.compile")
     return _as_function(op, inputs, outputs)(*arrays)
 
 
 def _jvp(
-    primals: Sequence[Any], tangents: Sequence[Any], lease: Any, **params: Any
+    primals: Sequence[Any], tangents: Sequence[Any], anchor: object, **params: Any
 ) -> tuple[Any, Any]:
     if isinstance(params["op"], ops.Assign):
         _refuse_state(params["op"], "a JAX derivative")
     moving = [type(t) is not ad.Zero and is_differentiable(jax.typeof(t)) for t in tangents]
     if isinstance(params["op"], ops.Print) or not any(moving):
-        results = carrier_p.bind(*primals, lease=lease, **params)
+        results = carrier_p.bind(*primals, anchor=anchor, **params)
         return results, [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
     function = _varying(_as_function(**params), primals, moving)
     return jax.jvp(function, selected(primals, moving), selected(tangents, moving))
 
 
-def _transpose(cotangents: Sequence[Any], *args: Any, lease: Any, **params: Any) -> list[Any]:
+def _transpose(cotangents: Sequence[Any], *args: Any, anchor: object, **params: Any) -> list[Any]:
     linear = [ad.is_undefined_primal(x) for x in args]
     function = _varying(_as_function(**params), args, linear)
     transposed = jax.linear_transpose(function, *(x.aval for x in selected(args, linear)))
@@ -133,7 +105,7 @@ def _batch(
     op: Op,
     inputs: Types,
     outputs: Types,
-    lease: Any,
+    anchor: object,
 ) -> tuple[Sequence[Any], Sequence[Any]]:
     values, axes = with_tokens(arrays, inputs), tuple(with_tokens(dims, inputs))
     count = len(outputs) - outputs.count(TOKEN)
@@ -156,7 +128,7 @@ def _batch(
     return without_tokens(carry(batched, values, types)), [0] * count
 
 
-@functools.lru_cache(maxsize=_CACHED_NODES)
+@functools.lru_cache(maxsize=CACHED_NODES)
 def _batched(
     op: Op, inputs: Types, outputs: Types, axes: tuple[int | None, ...], length: int, types: Types
 ) -> tuple[Op, Sequence[Type]]:

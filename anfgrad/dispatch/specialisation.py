@@ -8,20 +8,21 @@ from typing import Any
 
 import jax
 
-from anfgrad.backend_xla.build import Boundary
-from anfgrad.backend_xla.kernels import KernelCache
+from anfgrad.backend_xla.boundary import Boundary
+from anfgrad.backend_xla.executables import ExecutableCache
+from anfgrad.backend_xla.shardings import committed_sharding
 from anfgrad.compiler.closed import close
 from anfgrad.compiler.options import Options
+from anfgrad.compiler.stages import Stage
 from anfgrad.ir.errors import leaked_tracer, refuse
 from anfgrad.ir.importer import constrain
 from anfgrad.ir.types import TOKEN
-from anfgrad.passes.parallel.layout import read_spec
-from anfgrad.passes.pipeline import Stage
+from anfgrad.passes.parallel.sharding_plan import read_spec
 from anfgrad.report import Report
 from anfgrad.runtime.execution import Execution
 from anfgrad.runtime.mesh_arguments import MeshArguments
 from anfgrad.runtime.mesh_execution import MeshExecution
-from anfgrad.runtime.placing import check_named_meshes, on_target, placement
+from anfgrad.runtime.placing import check_named_meshes, on_target
 from anfgrad.tracer.capture import name_of
 from anfgrad.tracer.context import settings
 from anfgrad.tracer.guards import reads
@@ -41,9 +42,9 @@ class Specialisation:
         arguments: Arguments,
         donated: ArgumentSet,
         as_themselves: Sequence[Parameter | None],
-        kernels: KernelCache,
+        executables: ExecutableCache,
     ) -> None:
-        self._options, self._kernels = options, kernels
+        self._options, self._executables = options, executables
         # A Parameter that is passed in is traced as a stand-in, so that another can take its place.
         stand_ins = {p: p if p in as_themselves else _stand_in(p) for p in arguments.parameters}
         self._passed = {p: i for i, p in enumerate(stand_ins.values())}
@@ -154,7 +155,12 @@ class Specialisation:
             for execution in self._executions:
                 if execution.suits(arguments, touched):
                     return execution
-            parts = self._closed, self._boundary(arguments, touched), self._options, self._kernels
+            parts = (
+                self._closed,
+                self._boundary(arguments, touched),
+                self._options,
+                self._executables,
+            )
             if self._is_on_mesh:
                 assert isinstance(arguments, MeshArguments)
                 execution = MeshExecution(*parts, arguments, self._names(arguments))
@@ -166,7 +172,7 @@ class Specialisation:
     def _boundary(self, arguments: Arguments, touched: Sequence[Parameter]) -> Boundary:
         closed, written = self._closed, set(self._closed.written)
         asked_out = self._asked_out(closed.result.structure)
-        found = zip(self._asked_in, map(placement, arguments.arrays), strict=True)
+        found = zip(self._asked_in, map(committed_sharding, arguments.arrays), strict=True)
         boundary = Boundary(
             donated=[*(parameter in written for parameter in closed.touched), *self._is_donated],
             in_shardings=[

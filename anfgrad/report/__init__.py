@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from anfgrad.compiler.closed import Closed
-from anfgrad.compiler.search import Program
+from anfgrad.compiler.program import Program
+from anfgrad.compiler.stages import Stage
 from anfgrad.ir.errors import MemoryBudgetError
-from anfgrad.ir.graph import Graph
 from anfgrad.ir.printer import format_graph
-from anfgrad.passes.pipeline import Stage
 from anfgrad.report import page, sections, text
 from anfgrad.report.chart import Panel, chart
 from anfgrad.report.residuals import Residuals
@@ -43,25 +42,20 @@ class Report:
         self.distribution = program.distribution
         self.peak_bytes = program.schedule.peak_bytes
         self.xla_seconds = program.xla_seconds
-        self.executables = len({launch.kernel for launch in program.schedule.launches})
-        self.launches = [launch.kernel.executable for launch in program.schedule.launches]
+        self.executables = len({launch.executable for launch in program.schedule.launches})
+        self.launches = [launch.executable.compiled for launch in program.schedule.launches]
         self.host_waits = program.schedule.host_waits
         self.target = program.costs.target.name
 
     @property
     def flops(self) -> float:
         """Of the whole step, over all devices, by our own count."""
-        return self._program.costs.of_graph(self._whole)[1]
+        return self._program.costs.of_graph(self._program.unsharded_graph)[1]
 
     @property
     def model_flops(self) -> float:
         """`flops`, less what is computed a second time."""
-        return self.flops - self._residuals.rebuilt_flops(self._whole)
-
-    @property
-    def _whole(self) -> Graph:
-        """The graph before a mesh hides some of its products in `shard_map`s."""
-        return next(s.graph for s in reversed(self.stages) if s.name.startswith("group."))
+        return self.flops - self._residuals.recomputed_flops(self._program.unsharded_graph)
 
     @property
     def memory(self) -> dict[str, int]:

@@ -1,13 +1,19 @@
-"""What a compiled graph shows about the user's lines."""
+"""What takes a step's memory, by the user's lines, and the advice when a budget is refused."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from anfgrad.compiler.budget import show_bytes
+from anfgrad.compiler.program import Program
+from anfgrad.compiler.room import Room
+from anfgrad.compiler.search import NoPlanFitsError
 from anfgrad.ir import ops
 from anfgrad.ir.analysis.cost import Costs
-from anfgrad.ir.analysis.phases import Phase, phase_of
+from anfgrad.ir.analysis.phases import is_jax_backward, phase_of
+from anfgrad.ir.errors import MemoryBudgetError
 from anfgrad.ir.graph import Graph, Node
-from anfgrad.ir.source import where
+from anfgrad.ir.source import Phase, where
 from anfgrad.ir.types import Type, nbytes, show
 
 JAX_GRAD_ADVICE = "jax.grad, which cannot be planned: use ag.grad or ag.value_and_grad."
@@ -50,18 +56,12 @@ def largest_tensors(graph: Graph, costs: Costs, count: int) -> list[Tensor]:
     return list(found.values())
 
 
-def is_jax_backward(node: Node) -> bool:
-    """JAX's reverse mode leaves its mark on the names of nodes."""
-    names = str(node.source.name_stack) if node.source else ""
-    return "transpose(" in names and "jvp(" in names
-
-
 def jax_gradient_line(graph: Graph) -> str | None:
     """A line that `jax.grad` differentiated, if any. Our own derived rules bear JAX's mark too."""
     pending, seen = [graph], {graph}
     while pending:
         for node in pending.pop().nodes:
-            if phase_of(node.source) is not Phase.FORWARD:
+            if phase_of(node) is not Phase.FORWARD:
                 continue
             if is_jax_backward(node):
                 return where(node.source) or "an unknown line"
@@ -70,21 +70,30 @@ def jax_gradient_line(graph: Graph) -> str | None:
     return None
 
 
-def budget_advice(
-    graph: Graph, costs: Costs, budget: int, minimum: int, fixed: int, *, is_asked: bool
-) -> str:
-    """Unless the budget `is_asked` for, it is the device's memory."""
-    tensors, card = largest_tensors(graph, costs, 5), None if is_asked else costs.target.name
-    limit = show_bytes(budget)
-    room = f"the {limit} that it may use of the {card}" if card else f"a memory_budget of {limit}"
+@contextlib.contextmanager
+def with_budget_advice() -> Iterator[None]:
+    """Around a search, so that its failure tells the user what takes the memory."""
+    try:
+        yield
+    except NoPlanFitsError as error:
+        advice = _budget_advice(error.smallest, error.room)
+        raise MemoryBudgetError(advice, error.smallest.peak_bytes) from None
+
+
+def _budget_advice(smallest: Program, room: Room) -> str:
+    graph, costs, minimum = smallest.graph, smallest.costs, smallest.peak_bytes
+    tensors, card = largest_tensors(graph, costs, 5), None if smallest.budget else costs.target.name
+    limit = show_bytes(room.limit)
+    memory = f"the {limit} that it may use of the {card}" if card else f"a memory_budget of {limit}"
+    ending = ", and its largest other tensors are:" if tensors else "."
     lines = [
-        f"{graph.name} does not fit in {room}. The smallest "
+        f"{graph.name} does not fit in {memory}. The smallest "
         f"budget that works is {minimum} bytes ({show_bytes(minimum)}). Its arguments and results "
-        f"take {show_bytes(fixed)}{', and its largest other tensors are:' if tensors else '.'}",
+        f"take {show_bytes(room.fixed_bytes)}{ending}",
         *map(str, tensors),
     ]
     if line := jax_gradient_line(graph):
         lines.append(f"The gradient of {line} comes from {JAX_GRAD_ADVICE}")
-    more = "Spread it over more devices with `parallel=`" if card else "Raise the budget"
+    more = "Shard it over more devices with `parallel=`" if card else "Raise the budget"
     lines.append(f"{more}, donate the arguments that the step replaces, or use a smaller batch.")
     return "\n".join(lines)

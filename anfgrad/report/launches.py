@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from types import CodeType
 from typing import NamedTuple
 
-from anfgrad.ir import ops
+from anfgrad.ir import jax_compat, ops
 from anfgrad.ir.graph import Graph, Node
 from anfgrad.ir.source import is_users_file
 
@@ -84,8 +84,4 @@ def _users_frames(node: Node) -> list[tuple[CodeType, int]]:
     """Outermost first."""
     if node.source is None or (traceback := node.source.traceback) is None:
         return []
-    return [
-        (code, traceback.code_addr2line(code, offset))
-        for code, offset in zip(*traceback.raw_frames(), strict=True)
-        if is_users_file(code.co_filename)
-    ][::-1]
+    return list(jax_compat.frames(traceback, is_users_file))[::-1]

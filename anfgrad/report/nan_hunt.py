@@ -11,27 +11,26 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from anfgrad.backend_xla.build import Boundary
+from anfgrad.backend_xla.boundary import Boundary
 from anfgrad.backend_xla.targets import target_of
+from anfgrad.compiler.pipeline import Config, differentiate, prepare
 from anfgrad.ir import ops
-from anfgrad.ir.analysis.phases import Phase, phase_of
+from anfgrad.ir.analysis.phases import is_jax_backward, phase_of
 from anfgrad.ir.carrier import with_tokens, without_tokens
 from anfgrad.ir.evaluator import Interpreter, bind, with_weak_type
 from anfgrad.ir.families import is_elementwise
 from anfgrad.ir.graph import Const, Graph, Node
 from anfgrad.ir.importer import without_custom_rules
-from anfgrad.ir.source import here, where
+from anfgrad.ir.source import Phase, here, where
 from anfgrad.ir.types import is_differentiable, show
-from anfgrad.passes.pipeline import Context, differentiate
-from anfgrad.report.advice import is_jax_backward
 
 _CLEAN = np.iinfo(np.int32).max
 
 
 def hunt_nans(graph: Graph, boundary: Boundary) -> Callable[[Sequence[Any]], Sequence[Any]]:
     # Layers are not shared here, since a shared graph has the source lines of only one of them.
-    context = Context(target_of(boundary.device()), final=False)
-    expanded = without_custom_rules(differentiate(graph, context))
+    config = Config.of(target_of(boundary.device()), final=False)
+    expanded = without_custom_rules(differentiate(prepare(graph, config), config).graph)
 
     def run(arrays: Sequence[Any]) -> list[Any]:
         hunt = _Hunt()
@@ -77,7 +76,7 @@ class _Hunt(Interpreter):
         self._phase = Phase.FORWARD
 
     def apply(self, node: Node, args: list[Any]) -> list[Any]:
-        outer, own = self._phase, phase_of(node.source)
+        outer, own = self._phase, phase_of(node)
         self._phase = outer if own is Phase.FORWARD else own
         try:
             if isinstance(node.op, ops.Fence):

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from html import escape
 from importlib import resources
 
+from anfgrad.compiler.stages import Stage
 from anfgrad.ir.printer import listing
 from anfgrad.ir.source import where
-from anfgrad.passes.pipeline import Stage
 from anfgrad.report.chart import swatch
 from anfgrad.report.sections import Line, Section
 from anfgrad.report.timeline import PARTS

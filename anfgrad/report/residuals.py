@@ -7,10 +7,11 @@ from collections.abc import Iterable
 from anfgrad.ir import ops
 from anfgrad.ir.analysis.cost import Costs
 from anfgrad.ir.analysis.fusion import is_free
-from anfgrad.ir.analysis.phases import Phase, phase_of
+from anfgrad.ir.analysis.phases import is_jax_backward, phase_of
 from anfgrad.ir.graph import Atom, Graph, Node, Var
+from anfgrad.ir.source import Phase
 from anfgrad.ir.types import nbytes
-from anfgrad.report.advice import is_jax_backward, line_near
+from anfgrad.report.advice import line_near
 
 # An amount for each `file:line`.
 ByLine = Counter[str | None]
@@ -22,9 +23,9 @@ class Residuals:
     def __init__(self, costs: Costs) -> None:
         self._costs = costs
         self.kept_bytes = functools.cache(self._kept_bytes)
-        self.rebuilt_bytes = functools.cache(self._rebuilt_bytes)
-        self.rebuilt_seconds = functools.cache(self._rebuilt_seconds)
-        self.rebuilt_flops = functools.cache(self._rebuilt_flops)
+        self.recomputed_bytes = functools.cache(self._recomputed_bytes)
+        self.recomputed_seconds = functools.cache(self._recomputed_seconds)
+        self.recomputed_flops = functools.cache(self._recomputed_flops)
         self._phases = functools.cache(self._phases_of)
         self._makers = functools.cache(_makers)
 
@@ -44,7 +45,7 @@ class Residuals:
 
     def kept(self, graph: Graph) -> set[Atom]:
         """The buffers that the graph's forward nodes make and its later phases read."""
-        return self._handed_on(graph, Phase.FORWARD, (Phase.BACKWARD, Phase.REBUILT))
+        return self._handed_on(graph, Phase.FORWARD, (Phase.BACKWARD, Phase.RECOMPUTED))
 
     def kept_within(self, node: Node) -> ByLine:
         """The bytes that a gradient inside the node keeps, such as one for each microbatch."""
@@ -56,37 +57,37 @@ class Residuals:
         within = max(map(self.kept_within, graph.nodes), key=Counter.total, default=Counter())
         return self._by_line(graph, self.kept(graph)) + within
 
-    def _rebuilt_bytes(self, graph: Graph) -> ByLine:
+    def _recomputed_bytes(self, graph: Graph) -> ByLine:
         """Of the buffers that the backward pass reads, those that were not kept."""
-        found = self._by_line(graph, self._handed_on(graph, Phase.REBUILT, (Phase.BACKWARD,)))
+        found = self._by_line(graph, self._handed_on(graph, Phase.RECOMPUTED, (Phase.BACKWARD,)))
         for node in graph.nodes:
-            if node.op.graphs and phase_of(node.source) is not Phase.REBUILT:
-                inner = max(map(self.rebuilt_bytes, node.op.graphs), key=Counter.total)
+            if node.op.graphs and phase_of(node) is not Phase.RECOMPUTED:
+                inner = max(map(self.recomputed_bytes, node.op.graphs), key=Counter.total)
                 found.update(_lifted(inner, node, getattr(node.op, "length", 1)))
         return found
 
-    def _rebuilt_seconds(self, graph: Graph, is_rebuilt: bool = False) -> ByLine:
+    def _recomputed_seconds(self, graph: Graph, is_recomputed: bool = False) -> ByLine:
         found: ByLine = Counter()
         for node in graph.nodes:
-            again = is_rebuilt or phase_of(node.source) is Phase.REBUILT
+            again = is_recomputed or phase_of(node) is Phase.RECOMPUTED
             seconds = self._costs.of_node(node)[0]
             if node.op.graphs and seconds:
                 inner = max(node.op.graphs, key=self._costs.of_graph)
                 trips = seconds / self._costs.of_graph(inner)[0]
-                found.update(_lifted(self.rebuilt_seconds(inner, again), node, trips))
+                found.update(_lifted(self.recomputed_seconds(inner, again), node, trips))
             elif again:
                 found.update(_lifted(Counter([None]), node, seconds))
         return found
 
-    def _rebuilt_flops(self, graph: Graph) -> float:
+    def _recomputed_flops(self, graph: Graph) -> float:
         total = 0.0
         for node in graph.nodes:
             flops = self._costs.of_node(node)[1]
-            if phase_of(node.source) is Phase.REBUILT:
+            if phase_of(node) is Phase.RECOMPUTED:
                 total += flops
             elif node.op.graphs and flops:
                 inner = max(node.op.graphs, key=self._costs.of_graph)
-                total += flops * self.rebuilt_flops(inner) / self._costs.of_graph(inner)[1]
+                total += flops * self.recomputed_flops(inner) / self._costs.of_graph(inner)[1]
         return total
 
     def _handed_on(self, graph: Graph, maker: Phase, readers: Iterable[Phase]) -> set[Atom]:
@@ -102,7 +103,7 @@ class Residuals:
             if (atom := pending.pop()) in made and atom not in seen:
                 seen.add(atom)
                 # What XLA fuses into its reader holds its operands in its place.
-                pending += () if atom in stored else operands_of(producers[atom], atom)
+                pending += () if atom in stored else _operands_of(producers[atom], atom)
         return {atom for atom in seen & stored if not is_free(producers[atom])}
 
     def _by_line(self, graph: Graph, atoms: set[Atom]) -> ByLine:
@@ -122,7 +123,7 @@ class Residuals:
         return line_near(node)
 
 
-def operands_of(node: Node, output: Atom) -> tuple[Atom, ...]:
+def _operands_of(node: Node, output: Atom) -> tuple[Atom, ...]:
     if isinstance(node.op, ops.Fence):
         return (node.inputs[node.outputs.index(output)],)
     return node.inputs
@@ -139,7 +140,7 @@ def _makers(graph: Graph) -> dict[int, tuple[Node, int]]:
 
 
 def _own_phase(node: Node) -> Phase:
-    phase = phase_of(node.source)
+    phase = phase_of(node)
     return Phase.BACKWARD if phase is Phase.FORWARD and is_jax_backward(node) else phase
 
 

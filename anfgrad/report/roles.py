@@ -4,13 +4,13 @@ Weights are what a gradient is taken by. State feeds no gradient, is combined wi
 one, and has a result of its own type to replace it.
 """
 
-from collections import Counter
 from collections.abc import Sequence
 
 from anfgrad.ir import ops
+from anfgrad.ir.analysis.phases import is_jax_backward
+from anfgrad.ir.analysis.successors import successors
 from anfgrad.ir.graph import Atom, Graph, Node
 from anfgrad.ir.types import TOKEN, is_array, is_differentiable
-from anfgrad.report.advice import is_jax_backward
 
 WEIGHTS, STATE, OTHER = "weights", "optimizer state", "other arguments"
 
@@ -20,29 +20,24 @@ _FROM_A_GRADIENT = -1
 
 def argument_roles(graph: Graph) -> list[str]:
     """One for each parameter but the token, of a graph that still has its `J` nodes."""
-    flow = _Flow()
-    flow.follow(graph, [1 << i for i in range(len(graph.params))])
-    unclaimed = Counter((t.shape, t.dtype) for t in graph.output_types if is_array(t))
-
-    def claims_a_result(i: int) -> bool:
-        type = graph.params[i].type
-        unclaimed[type.shape, type.dtype] -= 1
-        return unclaimed[type.shape, type.dtype] >= 0
+    found = _Origins()
+    found.follow(graph, [1 << i for i in range(len(graph.params))])
 
     def among(bits: int, *, floats: bool) -> list[int]:
         is_wanted = is_differentiable if floats else is_array
         return [i for i, p in enumerate(graph.params) if bits >> i & 1 and is_wanted(p.type)]
 
-    roles = dict.fromkeys(among(flow.varied, floats=True), WEIGHTS)
+    roles = dict.fromkeys(among(found.varied, floats=True), WEIGHTS)
     # JAX's own gradient does not say what it was taken by, but its weights are updated as well.
-    updated = among(flow.read_by_jax & flow.combined & ~flow.varied, floats=True)
-    roles |= dict.fromkeys(filter(claims_a_result, updated), WEIGHTS)
-    state = among(flow.combined & ~flow.read_by_jax & ~flow.read_by_ours, floats=False)
-    roles |= dict.fromkeys(filter(claims_a_result, state), STATE)
+    updated = among(found.read_by_jax & found.combined & ~found.varied, floats=True)
+    state = among(found.combined & ~found.read_by_jax & ~found.read_by_ours, floats=False)
+    replaced = successors([graph.params[i] for i in (*updated, *state)], graph.outputs)
+    for role, positions in ((WEIGHTS, updated), (STATE, state)):
+        roles |= {i: role for i in positions if graph.params[i] in replaced}
     return [roles.get(i, OTHER) for i, p in enumerate(graph.params) if p.type is not TOKEN]
 
 
-class _Flow:
+class _Origins:
     def __init__(self) -> None:
         self.varied = self.read_by_ours = self.read_by_jax = self.combined = 0
 
@@ -62,7 +57,7 @@ class _Flow:
             self.read_by_jax |= arguments
         elif op.graphs:
             # A loop is followed for one trip: after it, the state is part of the weights.
-            given = inputs[1:] if isinstance(op, ops.Cond) else inputs
+            _, given = op.split_index(inputs)
             inner = [op.body] if isinstance(op, ops.While) else op.graphs
             each = [self.follow(graph, given) for graph in inner]
             return [min(o) if min(o) < 0 else _union(o) for o in zip(*each, strict=True)]

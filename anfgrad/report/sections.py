@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from anfgrad.compiler.budget import show_bytes
-from anfgrad.compiler.search import Program
+from anfgrad.compiler.program import Program
+from anfgrad.compiler.stages import Stage
 from anfgrad.ir.graph import Graph
 from anfgrad.ir.source import where
 from anfgrad.ir.types import nbytes, show
-from anfgrad.passes.pipeline import Stage
 from anfgrad.report.advice import JAX_GRAD_ADVICE, jax_gradient_line, largest_tensors
 from anfgrad.report.launches import folded, line_of, shared_graphs, with_singles_joined
 from anfgrad.report.residuals import Residuals
@@ -61,7 +61,7 @@ def headline(name: str, program: Program, unplanned: Program | None) -> str:
     text = f"{name}: peak memory {show_bytes(program.peak_bytes)}"
     target = program.costs.target
     device = "device" if target.name == "cpu" else target.name
-    if any(launch.kernel.is_spread for launch in program.schedule.launches):
+    if any(launch.executable.is_sharded for launch in program.schedule.launches):
         text += f" on each {device}"
     elif target.name != "cpu":
         text += f" on one {device}"
@@ -104,19 +104,19 @@ def tensors(program: Program) -> Section:
 def plan(program: Program, unplanned: Program | None, residuals: Residuals) -> list[Section]:
     graph, costs = program.graph, program.costs
     seconds = costs.of_graph(graph)[0]
-    kept, again = residuals.kept_bytes(graph), residuals.rebuilt_seconds(graph)
+    kept, again = residuals.kept_bytes(graph), residuals.recomputed_seconds(graph)
     if unplanned and unplanned.peak_bytes > program.peak_bytes:
         spared, how = residuals.kept_bytes(unplanned.graph) - kept, "saved"
     else:
-        spared, how = residuals.rebuilt_bytes(graph), "rebuilt"
+        spared, how = residuals.recomputed_bytes(graph), "recomputed"
     kept_rows = [Row((show_bytes(size),), Line.at(at)) for at, size in kept.most_common() if size]
-    rebuilt_rows = [
+    recomputed_rows = [
         Row((show_bytes(spared[at]), f"{again[at] / seconds:.1%}"), Line.at(at))
         for at in sorted(again, key=lambda at: (-spared[at], -again[at]))
         if spared[at] or again[at] >= seconds / 2000
     ]
     # A value is sliced once in the forward pass and once in the backward, but is one line's.
-    chunks = {(where(c.source), c.type.shape): c for c in program.chunked}
+    chunks = {(where(c.source), c.type.shape): c for c in program.optimised.chunked}
     saving = {at: nbytes(c.type) * (1 - 1 / c.slices) for at, c in chunks.items()}
     chunk_rows = [
         Row(
@@ -130,7 +130,7 @@ def plan(program: Program, unplanned: Program | None, residuals: Residuals) -> l
     return [
         Section("Plan", _trade(program, unplanned), [], "", 0),
         Section("Kept", f"{show_bytes(kept.total())} for the backward pass", kept_rows, ">", 2),
-        Section("Recomputed", trade, rebuilt_rows, ">>", 3),
+        Section("Recomputed", trade, recomputed_rows, ">>", 3),
         Section("Chunked", "bytes saved by running in slices", chunk_rows, "><", 2),
     ]
 
@@ -139,7 +139,7 @@ def _trade(program: Program, unplanned: Program | None) -> str:
     if unplanned is None and program.budget is not None:
         return "no plan that was found fits the device's own memory"
     if unplanned is None:
-        fits = "" if program.plan.is_fastest else " that fits the device"
+        fits = "" if program.optimised.plan.is_fastest else " that fits the device"
         return f"no budget was given, so this is the fastest plan found{fits}"
     saved = unplanned.peak_bytes - program.peak_bytes
     if saved <= 0:
@@ -185,9 +185,9 @@ def order(program: Program) -> Section:
         heaviest = max(graphs[start : start + period], key=program.costs.of_graph)
         return Row((span, names), Line.at(line_of(heaviest)) if len(graphs) > 1 else None)
 
-    runs = list(folded([launch.kernel for launch in launches]))
+    runs = list(folded([launch.executable for launch in launches]))
     joined = runs if len(runs) <= _RUNS_ON_SCREEN else with_singles_joined(runs)
-    executables = len({launch.kernel for launch in launches})
+    executables = len({launch.executable for launch in launches})
     summary = f"{_counted(len(launches), 'launch')} of {_counted(executables, 'executable')}"
     rows, brief = [row(*run) for run in runs], [row(*run) for run in joined]
     return Section("Execution order", summary, rows, "><", _RUNS_ON_SCREEN, brief)

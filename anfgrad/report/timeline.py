@@ -8,15 +8,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from anfgrad.compiler.search import Program
-from anfgrad.ir.analysis.cost import Costs, total_bytes
-from anfgrad.ir.analysis.memory import MemoryModel
-from anfgrad.ir.analysis.phases import Phase
+from anfgrad.compiler.program import Program
+from anfgrad.ir.analysis.cost import Costs
+from anfgrad.ir.analysis.memory import MemoryModel, live_bytes
 from anfgrad.ir.graph import Atom, Graph
-from anfgrad.ir.types import nbytes
-from anfgrad.report.residuals import Residuals, operands_of
+from anfgrad.ir.source import Phase
+from anfgrad.report.residuals import Residuals
 from anfgrad.report.roles import OTHER, STATE, WEIGHTS
 
 CAPTURED, RESULTS, GRADIENTS = "captured arrays", "results", "gradients"
@@ -64,7 +61,7 @@ def _held_by_launches(
     """The buffers that are live during each launch, without its scratch space."""
     schedule, graph = program.schedule, program.schedule.graph
     part_of: dict[Atom, str] = dict.fromkeys(residuals.made_in(graph, Phase.BACKWARD), GRADIENTS)
-    part_of |= dict.fromkeys(residuals.made_in(graph, Phase.REBUILT), ACTIVATIONS)
+    part_of |= dict.fromkeys(residuals.made_in(graph, Phase.RECOMPUTED), ACTIVATIONS)
     part_of |= dict.fromkeys(residuals.kept(graph), ACTIVATIONS)
     part_of |= dict.fromkeys(graph.outputs, RESULTS)
     part_of |= dict.fromkeys(schedule.constants, CAPTURED)
@@ -80,7 +77,7 @@ def _held_by_launches(
         yield held
     for launch, freed in zip(schedule.launches, schedule.freed, strict=True):
         part = launch.part
-        overwritten = part.inputs[: launch.donated]
+        overwritten = part.inputs[: part.donated]
         for old, new in zip(overwritten, part.outputs, strict=False):
             held[part_of.get(old, TEMPORARIES)] -= size[old]
             if old in lasting:  # An argument that is updated in place is still what it was.
@@ -94,27 +91,13 @@ def _held_by_launches(
 
 def _modelled_scratch(graph: Graph, costs: Costs, residuals: Residuals) -> list[_Scratch]:
     nodes, model = graph.nodes, MemoryModel(costs.target)
-    stored, kept = costs.materialised(nodes, graph.outputs), residuals.kept(graph)
-    results = set(graph.outputs)
-    change = np.zeros((len(nodes) + 1, 2))
-    end: dict[Atom, int] = {}
-    for i, node in reversed(list(enumerate(nodes))):
-        for output in node.outputs:
-            last = end.get(output, i)
-            if output in stored and output not in results:
-                size = nbytes(output.type)
-                change[i] += (amount := (size, size * (output in kept)))
-                change[last + 1] -= amount
-            # A fused value's operands must last until its readers run.
-            for atom in () if output in stored else operands_of(node, output):
-                end[atom] = max(last, end.get(atom, 0))
-        for atom in node.inputs:
-            end.setdefault(atom, i)
-
+    results, kept = set(graph.outputs), residuals.kept(graph)
+    buffers = [each for each in model.buffers(nodes, graph.outputs) if each.value not in results]
+    totals = live_bytes(buffers, len(nodes))
+    activations = live_bytes([each for each in buffers if each.value in kept], len(nodes))
     profile = []
-    for node, (total, held) in zip(nodes, np.cumsum(change, axis=0).tolist(), strict=False):
-        if node.op.graphs:
-            inner = max(max(map(model.of_graph, node.op.graphs)) - total_bytes(node.outputs), 0)
-            total, held = total + inner, held + min(inner, residuals.kept_within(node).total())
-        profile.append(_Scratch(costs.of_node(node)[0], total, held))
+    for node, total, held in zip(nodes, totals, activations, strict=True):
+        inner = model.within(node)
+        held += min(inner, residuals.kept_within(node).total())
+        profile.append(_Scratch(costs.of_node(node)[0], total + inner, held))
     return profile

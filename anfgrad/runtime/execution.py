@@ -7,17 +7,24 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Sharding
 
 from anfgrad.backend_xla.absent import is_absent
-from anfgrad.backend_xla.build import Boundary
-from anfgrad.backend_xla.kernels import KernelCache
+from anfgrad.backend_xla.boundary import Boundary
+from anfgrad.backend_xla.executables import ExecutableCache
 from anfgrad.backend_xla.targets import target_of
 from anfgrad.compiler.budget import Budget
 from anfgrad.compiler.closed import Closed
 from anfgrad.compiler.options import Options
-from anfgrad.compiler.search import Program, compile_graph, interpret_graph
+from anfgrad.compiler.pipeline import Config, optimise, prepare
+from anfgrad.compiler.program import Program
+from anfgrad.compiler.search import compile_graph
+from anfgrad.ir.carrier import with_tokens, without_tokens
 from anfgrad.ir.errors import refuse
+from anfgrad.ir.evaluator import Interpreter, with_weak_type
+from anfgrad.ir.graph import Graph
 from anfgrad.ir.types import is_array, is_ref
+from anfgrad.report.advice import with_budget_advice
 from anfgrad.report.nan_hunt import hunt_nans
 from anfgrad.runtime.placing import placed
 from anfgrad.runtime.state import StatePlan
@@ -27,25 +34,34 @@ from anfgrad.tracer.signature import Arguments
 
 class Execution:
     def __init__(
-        self, closed: Closed, boundary: Boundary, options: Options, kernels: KernelCache
+        self, closed: Closed, boundary: Boundary, options: Options, executables: ExecutableCache
     ) -> None:
-        self.closed, self.boundary, self.options, self.kernels = closed, boundary, options, kernels
+        self.closed, self.boundary, self.options, self.executables = (
+            closed,
+            boundary,
+            options,
+            executables,
+        )
         self._lock = threading.Lock()
         self._program: Program | None = None
         self._execute: Callable[[Sequence[Any]], Sequence[Any]] | None = None
         self._state = StatePlan.of(closed, None)
         self._held = boundary.in_shardings[: len(closed.touched)]
-        self._to_place: list[tuple[int, Any, bool]] = []
+        self._to_place: list[tuple[int, Sharding | None, bool]] = []
         self._overwritten: list[int] = []
         self._captured: list[Any] = []
-        self._identify: Callable[[Any], Any] = _buffer
+        self._identify: Callable[[Any], int] = _buffer
 
     def suits(self, arguments: Arguments, touched: Sequence[Parameter]) -> bool:
         """The signature settles where the arguments are, but a step on a mesh moves Parameters."""
         return [parameter.placement for parameter in touched] == self._held
 
     def compile(self, budget: Budget) -> Program:
-        return compile_graph(self.closed.graph, self.boundary, self.kernels, budget)
+        with with_budget_advice():
+            return self._search(budget)
+
+    def _search(self, budget: Budget) -> Program:
+        return compile_graph(self.closed.graph, self.boundary, self.executables, budget)
 
     @property
     def program(self) -> Program:
@@ -54,7 +70,7 @@ class Execution:
                 self._program = self.compile(self.options.memory_budget)
             return self._program
 
-    def in_shardings(self, arguments: Arguments) -> Sequence[Any]:
+    def in_shardings(self, arguments: Arguments) -> Sequence[Sharding | None]:
         return self.program.schedule.in_shardings[len(self._held) :]
 
     def prepare(self, arguments: Arguments) -> None:
@@ -87,7 +103,7 @@ class Execution:
             if not hasattr(x, "sharding") or (how[0] and is_asked)
         ]
         if self.options.is_interpreted:
-            interpret = hunt_nans if self.options.find_nans else interpret_graph
+            interpret = hunt_nans if self.options.find_nans else _interpret
             self._execute = interpret(self.closed.graph, self.boundary)
             return
         schedule = self.program.schedule
@@ -124,7 +140,19 @@ class Execution:
         return self._execute(arrays)
 
 
-def _buffer(array: Any) -> Any:
+def _interpret(graph: Graph, boundary: Boundary) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    config = Config.of(target_of(boundary.device()))
+    optimised = optimise(prepare(graph, config), config).graph
+
+    def run(arrays: Sequence[Any]) -> list[Any]:
+        results = Interpreter().run(optimised, with_tokens(arrays, optimised.param_types))
+        arrays = [jnp.asarray(result) for result in without_tokens(results)]
+        return list(map(with_weak_type, arrays, boundary.result_types))
+
+    return run
+
+
+def _buffer(array: Any) -> int:
     if (
         not is_array(jax.typeof(array))
         or not array.size

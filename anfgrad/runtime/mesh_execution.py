@@ -11,21 +11,22 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from anfgrad.backend_xla.build import Boundary
-from anfgrad.backend_xla.kernels import KernelCache
+from anfgrad.backend_xla.boundary import Boundary
+from anfgrad.backend_xla.executables import ExecutableCache
+from anfgrad.backend_xla.shardings import constraint, on_mesh
 from anfgrad.compiler.budget import Budget
 from anfgrad.compiler.closed import Closed
 from anfgrad.compiler.distribution import compile_on_mesh
 from anfgrad.compiler.options import Options
-from anfgrad.compiler.search import Program
+from anfgrad.compiler.program import Program
 from anfgrad.ir.errors import refuse
 from anfgrad.ir.graph import Graph
 from anfgrad.ir.types import Type
 from anfgrad.parallel import Parallel
-from anfgrad.passes.parallel.layout import read_spec
+from anfgrad.passes.parallel.sharding_plan import read_spec
 from anfgrad.runtime.execution import Execution
 from anfgrad.runtime.mesh_arguments import MeshArguments, process_count
-from anfgrad.runtime.placing import constraint, on_mesh, placed_on_mesh, relabelled
+from anfgrad.runtime.placing import placed_on_mesh, relabelled
 from anfgrad.tracer.parameter import Parameter
 from anfgrad.tracer.signature import Arguments
 
@@ -36,7 +37,7 @@ class MeshExecution(Execution):
         closed: Closed,
         boundary: Boundary,
         options: Options,
-        kernels: KernelCache,
+        executables: ExecutableCache,
         arguments: MeshArguments,
         names: Sequence[str],
     ) -> None:
@@ -54,7 +55,7 @@ class MeshExecution(Execution):
         for sharding, type in zip(outs, boundary.result_types, strict=True):
             _check_fits(sharding, type, "a result")
         boundary = dataclasses.replace(boundary, in_shardings=asked, out_shardings=outs, mesh=mesh)
-        super().__init__(closed, boundary, options, kernels)
+        super().__init__(closed, boundary, options, executables)
         self._batch = {
             count + i: (axis, name)
             for i, (axis, name) in enumerate(zip(arguments.batch_axes, names, strict=True))
@@ -86,10 +87,15 @@ class MeshExecution(Execution):
                 return False
         return True
 
-    def compile(self, budget: Budget) -> Program:
+    def _search(self, budget: Budget) -> Program:
         with jax.set_mesh(self._parallel.auto_mesh):
             return compile_on_mesh(
-                self.closed.graph, self.boundary, self.kernels, budget, self._parallel, self._batch
+                self.closed.graph,
+                self.boundary,
+                self.executables,
+                budget,
+                self._parallel,
+                self._batch,
             )
 
     def in_shardings(self, arguments: Arguments) -> Sequence[Any]:

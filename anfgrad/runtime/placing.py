@@ -7,10 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.sharding import Mesh, NamedSharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, Sharding, SingleDeviceSharding
 
 from anfgrad.backend_xla.absent import device_for, is_absent
-from anfgrad.backend_xla.build import Boundary
+from anfgrad.backend_xla.boundary import Boundary
+from anfgrad.backend_xla.shardings import device_count, on_mesh
 from anfgrad.backend_xla.targets import target_of
 from anfgrad.ir import ops
 from anfgrad.ir.errors import CompileError, refuse
@@ -22,21 +23,13 @@ from anfgrad.parallel import Parallel
 from anfgrad.runtime.mesh_arguments import is_global
 
 
-def placement(array: Any) -> Any:
-    """Where an array is bound to be. One that JAX may move freely has no placement."""
-    if isinstance(array, jax.ShapeDtypeStruct):
-        return array.sharding
-    is_committed = not isinstance(array, jax.core.Tracer) and getattr(array, "committed", False)
-    return array.sharding if is_committed else None
-
-
 def on_target(boundary: Boundary, target: Target, parallel: Parallel | None) -> Boundary:
     """The boundary of a step that is compiled for `target`, wherever its inputs are now."""
     device = parallel.mesh.devices.flat[0] if parallel else boundary.device()
     if (found := target_of(device).name) == target.name:
         return boundary
     shardings = (*boundary.in_shardings, *boundary.out_shardings)
-    if parallel or any(getattr(sharding, "num_devices", 1) > 1 for sharding in shardings):
+    if parallel or any(device_count(sharding) > 1 for sharding in shardings):
         refuse(
             f"the target is {target.name}, but the mesh is of {found} devices.",
             f'Make the mesh from ag.target_devices("{target.name}", count), or leave `target` out.',
@@ -67,29 +60,11 @@ def check_named_meshes(graph: Graph, boundary: Boundary) -> None:
             )
 
 
-def placed(array: Any, sharding: Any, is_donated: bool) -> Any:
+def placed(array: Any, sharding: Sharding | None, is_donated: bool) -> Any:
     # The CPU back end may borrow a NumPy array's memory, which a donation would then overwrite.
     return jax.device_put(
         array.copy() if is_donated and isinstance(array, np.ndarray) else array, sharding
     )
-
-
-def on_mesh(sharding: Any, mesh: Mesh) -> NamedSharding | None:
-    """The same sharding on `mesh`, if its own mesh differs in the types of its axes at most."""
-    theirs = getattr(sharding, "mesh", None)
-    if not isinstance(theirs, Mesh) or not (theirs is mesh or _is_alike(theirs, mesh)):
-        return None
-    return NamedSharding(mesh, sharding.spec)
-
-
-def _is_alike(a: Mesh, b: Mesh) -> bool:
-    return a.axis_names == b.axis_names and np.array_equal(a.device_ids, b.device_ids)
-
-
-def constraint(sharding: Any, mesh: Mesh) -> NamedSharding | None:
-    """A sharding that splits an array is the user's choice. A mere copy on each device is not."""
-    found = on_mesh(sharding, mesh)
-    return None if found is None or found.is_fully_replicated else found
 
 
 def placed_on_mesh(

@@ -1,4 +1,4 @@
-"""Spells convolutions in the forms that XLA's CPU back end runs fastest."""
+"""Writes convolutions in the forms that XLA's CPU back end runs fastest."""
 
 import math
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from jax import Array, lax
 from anfgrad.ir import ops
 from anfgrad.ir.analysis.cost import matmul_flops
 from anfgrad.ir.axes import dilated, has_plain_precision
-from anfgrad.ir.builder import Builder
+from anfgrad.ir.builder import Builder, Rewrites, rewrite
 from anfgrad.ir.graph import Atom, Graph, Node
 from anfgrad.ir.importer import apply
 from anfgrad.ir.types import is_distributed, nbytes
@@ -22,7 +22,13 @@ _MOST_TAPS = 7
 _SLICE_BYTES = 2**20
 
 
-def fast_convolution(builder: Builder, node: Node) -> Sequence[Atom] | None:
+def with_fast_convolutions(graph: Graph, is_sharded: bool) -> Graph:
+    """On several devices they stay as they are, since the new forms merge and slice axes."""
+    rewrites: Rewrites = {"conv_general_dilated": [_fast_convolution]}
+    return graph if is_sharded else rewrite(graph, rewrites, share=False)
+
+
+def _fast_convolution(builder: Builder, node: Node) -> Sequence[Atom] | None:
     assert isinstance(node.op, ops.Prim)
     if any(is_distributed(x.type) for x in node.inputs):
         return None

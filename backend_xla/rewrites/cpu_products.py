@@ -1,4 +1,4 @@
-"""Spells matrix products in the forms that XLA's CPU back end runs fastest.
+"""Writes matrix products in the forms that XLA's CPU back end runs fastest.
 
 XLA brings a product with several summed or free axes into one fixed form, by transposes. It fuses
 the operands' elementwise producers into those, where they run at a stride and unvectorised. Its
@@ -16,7 +16,7 @@ from anfgrad.ir.types import is_distributed
 _FEWEST_FLOPS = 2**20
 
 
-def with_fast_products(graph: Graph, *, is_spread: bool) -> Graph:
+def with_fast_products(graph: Graph, is_sharded: bool) -> Graph:
     """On several devices, axes are never merged, since any of them may be split."""
 
     def gains(node: Node) -> bool:
@@ -26,10 +26,10 @@ def with_fast_products(graph: Graph, *, is_spread: bool) -> Graph:
         assert isinstance(node.op, ops.Prim)
         (summed, _), (batch, _) = node.op.params["dimension_numbers"]
         merges = len(summed) > 1 or any(type.ndim > len(batch) + 2 for type in types)
-        return not (is_spread and merges) and not any(map(is_distributed, types))
+        return not (is_sharded and merges) and not any(map(is_distributed, types))
 
     @memoised
-    def rebuild(graph: Graph) -> Graph:
+    def transform(graph: Graph) -> Graph:
         if "dot_general" not in graph.features:
             return graph
         # The axis that is contiguous before a value's transpose, or will be after it.
@@ -43,7 +43,7 @@ def with_fast_products(graph: Graph, *, is_spread: bool) -> Graph:
         builder = Builder(share=False)
         for node in graph.nodes:
             if not gains(node):
-                builder.copy(node, map_graphs(node.op, rebuild))
+                builder.copy(node, map_graphs(node.op, transform))
                 continue
             (result,) = node.outputs
             last = [comes_last.get(x, x.type.ndim - 1) for x in node.inputs]
@@ -54,4 +54,4 @@ def with_fast_products(graph: Graph, *, is_spread: bool) -> Graph:
             builder.replace([result], [product])
         return builder.finish_like(graph)
 
-    return rebuild(graph)
+    return transform(graph)

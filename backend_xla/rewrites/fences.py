@@ -20,11 +20,11 @@ def fence_long_chains(graph: Graph, target: Target) -> Graph:
     """
     limit = target.most_fused_sources
 
-    def rebuild(graph: Graph) -> Graph:
+    def transform(graph: Graph) -> Graph:
         builder = Builder(share=False)
         sources: dict[Atom, frozenset[Atom]] = {}
         for node in graph.nodes:
-            builder.copy(node, map_graphs(node.op, rebuild_inner))
+            builder.copy(node, map_graphs(node.op, transform_inner))
             if node.op.name not in ELEMENTWISE and node.op.name not in VIEWS:
                 continue
             result = node.outputs[0]
@@ -41,8 +41,8 @@ def fence_long_chains(graph: Graph, target: Target) -> Graph:
                 sources[result] = found
         return builder.finish_like(graph)
 
-    rebuild_inner = memoised(rebuild)
-    return rebuild(graph)
+    transform_inner = memoised(transform)
+    return transform(graph)
 
 
 def without_entry_fence(graph: Graph) -> Graph:
@@ -74,7 +74,7 @@ def fence_in_sequence(graph: Graph) -> Graph:
     """
 
     @memoised
-    def rebuild(graph: Graph) -> Graph:
+    def transform(graph: Graph) -> Graph:
         if ops.Fence not in graph.features:
             return graph
         last_read = last_reads([node.inputs for node in graph.nodes], graph.outputs)
@@ -91,8 +91,8 @@ def fence_in_sequence(graph: Graph) -> Graph:
                     )
                     builder.replace(held, passed)
                 recent = []
-            builder.copy(node, map_graphs(node.op, rebuild))
+            builder.copy(node, map_graphs(node.op, transform))
             recent += () if is_free(node) else node.outputs
         return builder.finish_like(graph)
 
-    return rebuild(graph)
+    return transform(graph)

@@ -1,13 +1,25 @@
-"""A model of the memory that XLA needs for some nodes. The driver checks it against XLA's own."""
+"""A model of the memory that XLA needs for some nodes, for the planner and for the report.
 
+It takes the nodes in order, and knows nothing of XLA's scheduler or of kernels' scratch space. So
+the search checks each plan against XLA's own analysis.
+"""
+
+import itertools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from anfgrad.ir import ops
 from anfgrad.ir.analysis.cost import total_bytes
 from anfgrad.ir.analysis.fusion import materialised
-from anfgrad.ir.graph import Atom, Graph, Node
+from anfgrad.ir.graph import Atom, Graph, Node, Var
 from anfgrad.ir.target import Target
 from anfgrad.ir.types import nbytes
+
+
+class Buffer(NamedTuple):
+    value: Var
+    first: int  # The positions of the nodes between which it is live, both included.
+    last: int
 
 
 class MemoryModel:
@@ -22,35 +34,45 @@ class MemoryModel:
 
     def peak(self, nodes: Sequence[Node], outputs: Sequence[Atom]) -> int:
         """The most bytes that the nodes hold at once, with their outputs but not their inputs."""
+        live = live_bytes(self.buffers(nodes, outputs), len(nodes))
+        return max((held + self.within(node) for held, node in zip(live, nodes)), default=0)
+
+    def buffers(self, nodes: Sequence[Node], outputs: Sequence[Atom]) -> list[Buffer]:
         stored = materialised(nodes, outputs, self._longest_row)
-        end = dict.fromkeys(outputs, len(nodes))
+        last_read = dict.fromkeys(outputs, len(nodes) - 1)
+        found = []
         for i in reversed(range(len(nodes))):
             node, read_at = nodes[i], i
             for output in node.outputs:
-                if output not in stored:  # Its operands must last until its readers run.
-                    read_at = max(read_at, end.get(output, i))
-            for atom in node.inputs:
-                end[atom] = max(read_at, end.get(atom, 0))
-        released = [0] * (len(nodes) + 1)
-        live = peak = 0
-        for i, node in enumerate(nodes):
-            for output in node.outputs:
                 if output in stored:
-                    live += (size := nbytes(output.type))
-                    released[end.get(output, i)] += size
-            peak = max(peak, live + (self._within(node) if node.op.graphs else 0))
-            live -= released[i]
-        return peak
+                    found.append(Buffer(output, i, last_read.get(output, i)))
+                else:  # It is fused into its readers, so its operands must last until they run.
+                    read_at = max(read_at, last_read.get(output, i))
+            for atom in node.inputs:
+                last_read[atom] = max(read_at, last_read.get(atom, 0))
+        return found
 
-    def _within(self, node: Node) -> int:
+    def within(self, node: Node) -> int:
+        """What a call, a branch or a loop holds while it runs, beyond its results."""
+        if not node.op.graphs:
+            return 0
         inner = max(map(self.of_graph, node.op.graphs))
         is_loop = isinstance(node.op, ops.Scan | ops.While)
-        if is_loop:  # A carry that is updated in place needs no second buffer.
-            return max(inner - total_bytes(_updated_in_place(node.op.graphs[-1])), 0)
-        return max(inner - total_bytes(node.outputs), 0)
+        # A carry that is updated in place needs no second buffer.
+        counted = _updated_in_place(node.op.graphs[-1]) if is_loop else node.outputs
+        return max(inner - total_bytes(counted), 0)
 
 
-def _updated_in_place(body: Graph) -> list[Atom]:
+def live_bytes(buffers: Sequence[Buffer], count: int) -> list[int]:
+    """The bytes of those buffers that are live while each of `count` nodes runs."""
+    change = [0] * (count + 1)
+    for value, first, last in buffers:
+        change[first] += (size := nbytes(value.type))
+        change[last + 1] -= size
+    return list(itertools.accumulate(change[:count]))
+
+
+def _updated_in_place(body: Graph) -> list[Var]:
     names = ("dynamic_update_slice", "add", "add_any", "While")
     results = set(body.outputs)
     return [v for node in body.nodes if node.op.name in names for v in node.outputs if v in results]

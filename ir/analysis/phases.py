@@ -1,47 +1,38 @@
-"""Which part of a gradient a node belongs to, as a scope in its source's name stack.
+"""Which part of a gradient a node belongs to.
 
-Graph equality ignores sources, so a tag changes nothing that is compiled. Profiles show it too.
+The phase is a field of a node's source. Graph equality ignores sources, so it changes nothing that
+is compiled.
 """
 
-import enum
 from collections.abc import Iterable
 
-from jax.extend import source_info_util
-
 from anfgrad.ir.graph import Node
-from anfgrad.ir.source import Source
+from anfgrad.ir.source import Phase, Source, SourceInfo
 
 
-class Phase(enum.StrEnum):
-    FORWARD = "forward"  # Any node with no tag.
-    BACKWARD = "backward"
-    REBUILT = "rebuilt"
+def phase_of(node: Node) -> Phase:
+    """A forward node within a call or a loop of another phase runs in that other phase."""
+    return node.source.phase if node.source else Phase.FORWARD
 
 
-def phase_of(source: Source) -> Phase:
-    """The latest tag. A node with none has the phase of the call or loop that holds it."""
-    names = str(source.name_stack) if source else ""
-    backward, rebuilt = names.rfind(_scope(Phase.BACKWARD)), names.rfind(_scope(Phase.REBUILT))
-    if backward == rebuilt:
-        return Phase.FORWARD
-    return Phase.BACKWARD if backward > rebuilt else Phase.REBUILT
+def is_jax_backward(node: Node) -> bool:
+    """Whether `jax.grad` or `jax.vjp` made it, in its backward pass."""
+    return node.source is not None and node.source.is_jax_backward
 
 
-def tagged(nodes: Iterable[Node], phase: Phase, forward: Iterable[Node]) -> list[Node]:
-    """Those of `nodes` that come from a `forward` node get the tag; replayed ones have theirs."""
-    scope, own = _scope(phase), {id(node.source) for node in forward}
+def in_phase(nodes: Iterable[Node], phase: Phase, forward: Iterable[Node]) -> list[Node]:
+    """`nodes`, moved to `phase`.
+
+    One that is already a recomputation stays so, unless it stems from a node of `forward`, as
+    happens when a gradient is differentiated again.
+    """
+    own = {id(node.source) for node in forward}
     sources: dict[int, Source] = {}
     result = []
-    for op, inputs, outputs, source in nodes:
-        if (key := id(source)) not in sources:
-            if key in own or phase_of(source) is not Phase.REBUILT:
-                old = source or source_info_util.new_source_info()
-                sources[key] = old.replace(name_stack=old.name_stack.extend(scope))
-            else:
-                sources[key] = source
-        result.append(Node(op, inputs, outputs, sources[key]))
+    for node in nodes:
+        if (key := id(node.source)) not in sources:
+            stays = key not in own and phase_of(node) is Phase.RECOMPUTED
+            source = node.source or SourceInfo()
+            sources[key] = source if stays else source._replace(phase=phase)
+        result.append(Node(node.op, node.inputs, node.outputs, sources[key]))
     return result
-
-
-def _scope(phase: Phase) -> str:
-    return f"anfgrad_{phase}"

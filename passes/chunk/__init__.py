@@ -2,12 +2,16 @@
 
 It runs after differentiation, on plain primitives, so one mechanism serves the forward pass, the
 backward pass and inference. Where a loss and its gradient meet, they share one loop.
+
+The idea is that of memory-efficient attention (Rabe and Staats, 2021), found from the dataflow as
+AutoChunk does (Zhao et al., 2024). It is greedy, takes the largest value first, and slices one axis
+of it. A value that is a graph's result, or that a call reads, stays whole.
 """
 
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Container
+from collections.abc import Container
 from typing import NamedTuple
 
 from anfgrad.ir import ops
@@ -35,37 +39,40 @@ class Chunked(NamedTuple):
 
 
 def chunk(
-    graph: Graph,
-    limit: float,
-    note: Callable[[Chunked], None] = lambda _: None,
-    unsliced: Container[int] = (),
-) -> Graph:
+    graph: Graph, limit: float, unsliced: Container[int] = ()
+) -> tuple[Graph, tuple[Chunked, ...]]:
     """Slice each intermediate of more than `limit` bytes that can be, at any depth.
 
     A call's own `chunk_bytes` is the limit within it. An axis whose length is in `unsliced` stays
     whole.
     """
+    chunked: list[Chunked] = []
 
     @functools.cache
-    def rebuild(graph: Graph, limit: float) -> Graph:
+    def transform(graph: Graph, limit: float) -> Graph:
         tried: set[Atom] = set()
         while seed := _largest(graph, limit, tried):
             tried.add(seed)
-            graph = _chunk_around(graph, seed, limit, tried, note, unsliced)
+            if found := _chunk_around(graph, seed, limit, unsliced):
+                graph, record, results = found
+                chunked.append(record)
+                tried.update(results)
         builder = Builder(share=False)
         for node in graph.nodes:
             op, within = node.op, limit
             if isinstance(op, ops.Call) and op.chunk_bytes is not None:
                 within = op.chunk_bytes
                 op = dataclasses.replace(op, chunk_bytes=None)
-            op = map_graphs(op, functools.partial(rebuild, limit=within)) or op
+            op = map_graphs(op, functools.partial(transform, limit=within)) or op
             if isinstance(op, ops.Call) and op.mark is None:
                 builder.substitute(node, op.graph)
             else:
                 builder.copy(node, None if op is node.op else op)
         return builder.finish_like(graph)
 
-    return rebuild(graph, limit) if math.isfinite(limit) or ops.Call in graph.features else graph
+    if math.isfinite(limit) or ops.Call in graph.features:
+        graph = transform(graph, limit)
+    return graph, tuple(chunked)
 
 
 def _largest(graph: Graph, limit: float, tried: set[Atom]) -> Var | None:
@@ -85,13 +92,9 @@ def _slice_size(length: int, slices: int) -> int:
 
 
 def _chunk_around(
-    graph: Graph,
-    seed: Var,
-    limit: float,
-    tried: set[Atom],
-    note: Callable[[Chunked], None],
-    unsliced: Container[int],
-) -> Graph:
+    graph: Graph, seed: Var, limit: float, unsliced: Container[int]
+) -> tuple[Graph, Chunked, list[Var]] | None:
+    """The graph with `seed` in slices, if that saves memory; and the results of the new loops."""
     finder = RegionFinder(graph, limit)
     stored = materialised(graph.nodes, graph.outputs)
     slices = math.ceil(nbytes(seed.type) / limit)
@@ -108,27 +111,19 @@ def _chunk_around(
                 cost = _cost(finder, region, loops, size, axis == len(seed.type.shape) - 1)
                 choices.append(((whole, cost), axis, size, region, loops))
     if not choices:
-        return graph
+        return None
     _, axis, size, region, loops = min(choices, key=lambda choice: choice[:2])
     nodes = graph.nodes
-    note(
-        Chunked(
-            seed.type, axis, math.ceil(region.length / size), nodes[finder.producer[seed]].source
-        )
-    )
-    placed: dict[int, Node] = {i: node for i, node in enumerate(nodes) if i not in region.split_of}
+    placed: dict[int, Node] = {i: node for i, node in enumerate(nodes) if i not in region.flow_of}
     for positions, outputs in loops:
-        steps = [(nodes[i], region.split_of[i]) for i in positions]
+        steps = [(nodes[i], region.flow_of[i]) for i in positions]
         placed[max(finder.producer[v] for v in outputs)] = sliced(
             steps, outputs, region.length, size
         )
-        tried.update(outputs)
-    return Graph(
-        graph.params,
-        in_dependency_order([placed[i] for i in sorted(placed)]),
-        graph.outputs,
-        graph.name,
-    )
+    ordered = in_dependency_order([placed[i] for i in sorted(placed)])
+    source = nodes[finder.producer[seed]].source
+    record = Chunked(seed.type, axis, math.ceil(region.length / size), source)
+    return dataclasses.replace(graph, nodes=ordered), record, [v for _, vs in loops for v in vs]
 
 
 Loop = tuple[list[int], list[Var]]
@@ -136,9 +131,9 @@ Loop = tuple[list[int], list[Var]]
 
 def _loops(finder: RegionFinder, region: Region) -> list[Loop]:
     """For each loop, the positions of its nodes, and the values that it must give whole."""
-    nodes, split_of, loop_of = finder.graph.nodes, region.split_of, region.loop_of
+    nodes, flow_of, loop_of = finder.graph.nodes, region.flow_of, region.loop_of
     wanted: set[Atom] = set(finder.graph.outputs)
-    wanted.update(x for i, node in enumerate(nodes) if i not in split_of for x in node.inputs)
+    wanted.update(x for i, node in enumerate(nodes) if i not in flow_of for x in node.inputs)
     loops = []
     for loop in sorted(set(loop_of.values()), reverse=True):
         outputs = [
@@ -154,9 +149,9 @@ def _loops(finder: RegionFinder, region: Region) -> list[Loop]:
             if (i := pending.pop()) in positions:
                 continue
             positions.add(i)
-            for atom, axis in zip(nodes[i].inputs, split_of[i].inputs, strict=True):
+            for atom, axis in zip(nodes[i].inputs, flow_of[i].inputs, strict=True):
                 made_at = finder.producer.get(atom, -1)
-                if finder.flows(atom, axis, split_of) and (
+                if finder.makes_in_slices(atom, axis, flow_of) and (
                     atom in region.inner or loop_of[made_at] == loop
                 ):
                     pending.append(made_at)
@@ -174,10 +169,8 @@ def _cost(
     cost = 0.0
     for positions, _ in loops:
         for i in positions:
-            node, split = nodes[i], region.split_of[i]
-            unsliced = [
-                x for x, axis in zip(node.inputs, split.inputs, strict=True) if axis is None
-            ]
+            node, flow = nodes[i], region.flow_of[i]
+            unsliced = [x for x, axis in zip(node.inputs, flow.inputs, strict=True) if axis is None]
             cost += slices * total_bytes(unsliced)
-            cost += total_bytes(node.outputs) * (3 * slices if split.output is None else 1)
+            cost += total_bytes(node.outputs) * (3 * slices if flow.output is None else 1)
     return cost * (2 if is_last_axis and size < _THINNEST else 1)

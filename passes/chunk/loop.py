@@ -8,24 +8,23 @@ import numpy as np
 from jax import lax
 
 from anfgrad.ir import ops
+from anfgrad.ir.analysis.axis_flow import AxisFlow
 from anfgrad.ir.carrier import carry, types_of_values
 from anfgrad.ir.evaluator import Evaluator, bind
 from anfgrad.ir.graph import Atom, Graph, Node, Var, free_vars, types_of
 from anfgrad.ir.importer import trace
 from anfgrad.ir.types import Type
-from anfgrad.passes.chunk.axes import Split, sliced_op
 from anfgrad.passes.chunk.random_bits import bits_in_slice
+from anfgrad.passes.chunk.slicing import sliced_op
 
 BODY_NAME = "chunk"
 
 
 def sliced(
-    steps: Sequence[tuple[Node, Split]], outputs: Sequence[Var], length: int, size: int
+    steps: Sequence[tuple[Node, AxisFlow]], outputs: Sequence[Var], length: int, size: int
 ) -> Node:
     """A call that gives `outputs`, each sliced axis as `length` parts, `size` at a time."""
-    axis_of: dict[Atom, int | None] = {
-        v: split.output for node, split in steps for v in node.outputs
-    }
+    axis_of: dict[Atom, int | None] = {v: flow.output for node, flow in steps for v in node.outputs}
     stands_for: dict[Atom, Atom] = {}
 
     def operand(atom: Atom, axis: int | None) -> Atom:
@@ -89,13 +88,13 @@ def _put(whole: Any, part: Any, start: Any, length: int, axis: int) -> Any:
 class _Slice(Evaluator):
     def __init__(
         self,
-        steps: Sequence[tuple[Node, Split]],
+        steps: Sequence[tuple[Node, AxisFlow]],
         made: dict[Atom, int | None],
         length: int,
         start: Any,
         size: int,
     ) -> None:
-        self.split_of = {id(node): split for node, split in steps}
+        self.flow_of = {id(node): flow for node, flow in steps}
         self.made, self.length, self.start, self.size = made, length, start, size
 
     def span(self, atom: Atom, axis: int) -> tuple[Any, int]:
@@ -105,27 +104,27 @@ class _Slice(Evaluator):
 
     def apply(self, node: Node, args: list[Any]) -> list[Any]:
         assert isinstance(node.op, ops.Prim)
-        split = self.split_of[id(node)]
+        flow = self.flow_of[id(node)]
         args = [
             x
             if axis is None or atom in self.made
             else lax.dynamic_slice_in_dim(
                 x, *self.span(atom, axis), axis, allow_negative_indices=False
             )
-            for x, atom, axis in zip(args, node.inputs, split.inputs, strict=True)
+            for x, atom, axis in zip(args, node.inputs, flow.inputs, strict=True)
         ]
         op, result = node.op, node.outputs[0].type
-        if split.output is None:
+        if flow.output is None:
             if _wide(result) != result.dtype and op.name == "reduce_sum":
                 args = [args[0].astype(np.float32)]
             elif _wide(result) != result.dtype:
                 op = op.with_params(preferred_element_type=np.dtype(np.float32))
             return bind(op, args)
-        start, size = self.span(node.outputs[0], split.output)
-        if op.name == "random_bits" and split.inputs[0] is None:
-            return [bits_in_slice(node, args[0], split.output, start, size)]
-        op = sliced_op(op, split, size)
-        if op.name == "iota" and op.params["dimension"] == split.output:
+        start, size = self.span(node.outputs[0], flow.output)
+        if op.name == "random_bits" and flow.inputs[0] is None:
+            return [bits_in_slice(node, args[0], flow.output, start, size)]
+        op = sliced_op(op, flow, size)
+        if op.name == "iota" and op.params["dimension"] == flow.output:
             (offsets,) = bind(op.with_params(dtype=np.dtype(np.int32)), [])
             return [(offsets + start).astype(result.dtype)]
         return bind(op, args)

@@ -17,25 +17,25 @@ def settle_custom_rules(graph: Graph) -> Graph:
     """Every trace of a `custom_jvp` is another op. This lets two relus be equal."""
 
     @memoised
-    def rebuild(graph: Graph) -> Graph:
+    def transform(graph: Graph) -> Graph:
         if ops.Custom not in graph.features:
             return graph
         builder = Builder(share=False)
         for node in graph.nodes:
             op = node.op
             if isinstance(op, ops.Custom):
-                builder.substitute(node, rebuild(op.graph))
+                builder.substitute(node, transform(op.graph))
             elif isinstance(op, ops.J):
                 builder.copy(node, identify_rules(op) if is_innermost_j(op) else None)
             else:
-                builder.copy(node, map_graphs(op, rebuild))
+                builder.copy(node, map_graphs(op, transform))
         return builder.finish_like(graph)
 
-    return rebuild(graph)
+    return transform(graph)
 
 
 def outline(graph: Graph, costs: Costs) -> Graph:
-    def rebuild(graph: Graph, within: Callable[[Graph], Graph], differentiated: bool) -> Graph:
+    def transform(graph: Graph, within: Callable[[Graph], Graph], differentiated: bool) -> Graph:
         builder = Builder(share=False)
         for node in graph.nodes:
             op = node.op
@@ -48,6 +48,6 @@ def outline(graph: Graph, costs: Costs) -> Graph:
         graph = merge_slices(unify_calls(sink_weight_maps(builder.finish_like(graph))))
         return share_repeats(graph, costs, chained_only=not differentiated)
 
-    under_j: Callable[[Graph], Graph] = memoised(lambda inner: rebuild(inner, under_j, True))
-    outside: Callable[[Graph], Graph] = memoised(lambda inner: rebuild(inner, outside, False))
-    return rebuild(graph, outside, False)
+    under_j: Callable[[Graph], Graph] = memoised(lambda inner: transform(inner, under_j, True))
+    outside: Callable[[Graph], Graph] = memoised(lambda inner: transform(inner, outside, False))
+    return transform(graph, outside, False)

@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from anfgrad.ir.analysis.cost import matmul_flops, total_bytes
 from anfgrad.ir.graph import Atom, Node, types_of
 from anfgrad.passes.parallel.collectives import bucket
-from anfgrad.passes.parallel.layout import Layout, Spec
-from anfgrad.passes.parallel.spread import Total
+from anfgrad.passes.parallel.sharder import Total
+from anfgrad.passes.parallel.sharding_plan import ShardingPlan, Spec
 
 
 def in_buckets(
-    nodes: Sequence[Node], layout: Layout, stored: Callable[[Atom], Spec]
+    nodes: Sequence[Node], plan: ShardingPlan, stored: Callable[[Atom], Spec]
 ) -> tuple[list[Node], list[int]]:
     """The nodes with no `Total` left, and the bytes of each bucket.
 
@@ -29,7 +29,7 @@ def in_buckets(
         nonlocal filled
         partials = tuple(node.inputs[0] for node in filling)
         results = tuple(node.outputs[0] for node in filling)
-        (call,) = bucket(types_of(partials), tuple(map(stored, results)), layout.strategy).nodes
+        (call,) = bucket(types_of(partials), tuple(map(stored, results)), plan.strategy).nodes
         ordered.append(Node(call.op, partials, results, filling[-1].source))
         sizes.append(filled)
         in_flight.extend(results)
@@ -41,11 +41,11 @@ def in_buckets(
         ordered.append(node)
         for total in (totals[v] for v in node.outputs if v in totals):
             size = total_bytes(total.outputs)
-            if filling and filled + size > layout.bucket_bytes:
+            if filling and filled + size > plan.bucket_bytes:
                 send()
             filling.append(total)
             filled += size
-            if filled >= layout.bucket_bytes:
+            if filled >= plan.bucket_bytes:
                 send()
 
     def land(count: int) -> None:

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from anfgrad.ir import ops
+from anfgrad.ir import jax_compat, ops
 from anfgrad.ir.evaluator import bind
 from anfgrad.ir.graph import Graph
 from anfgrad.ir.importer import trace
 from anfgrad.ir.products import is_of_matrices, matrix_product
 from anfgrad.ir.types import Type
-from anfgrad.passes.parallel.layout import Spec, Strategy, partition_spec
+from anfgrad.passes.parallel.sharding_plan import Spec, Strategy, partition_spec
 
 
 def _on_each_device(
@@ -42,7 +42,7 @@ def partial_sum(
             return [matrix_product(args[0], args[1], op)[None]]
         if op.name == "scatter-add":  # What it adds to must be counted once.
             args = (jnp.where(lax.axis_index(strategy.batch) == 0, args[0], 0), *args[1:])
-        return [op.primitive.bind(*args, **op.primitive.get_bind_params(op.params))[None]]
+        return [jax_compat.bind(op.primitive, op.params, args)[0][None]]
 
     return trace(_on_each_device(local, strategy, ins, [(strategy.batch, *out)]), types, "partial")
 

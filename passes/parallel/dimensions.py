@@ -2,6 +2,7 @@
 
 A dimension is a class of axes that operations tie together. It covers a weight's axis, its
 gradient's and its optimizer state's alike, so sharding a dimension shards all of them to match.
+Dimensions only steer shardings, so a missing or loose tie costs communication and changes no value.
 """
 
 from __future__ import annotations
@@ -13,11 +14,11 @@ from typing import NamedTuple
 from jax.typing import DTypeLike
 
 from anfgrad.ir import ops
+from anfgrad.ir.analysis.axis_flow import axis_flows, reshaped_groups
 from anfgrad.ir.analysis.cost import matmul_flops, total_bytes
 from anfgrad.ir.families import is_barrier
 from anfgrad.ir.graph import Atom, Graph, Node
 from anfgrad.ir.types import is_array
-from anfgrad.passes.parallel.links import links, reshaped_groups
 
 
 class Matmul(NamedTuple):
@@ -110,9 +111,9 @@ class Dimensions:
         for index in range(len(node.op.graphs)):
             self._enter(node, index)
         summed = []
-        for link in links(node):
-            read = _long_axes(zip(node.inputs, link.inputs))
-            written = _long_axes((v, link.output) for v in node.outputs)
+        for flow in axis_flows(node):
+            read = _long_axes(zip(node.inputs, flow.inputs))
+            written = _long_axes((v, flow.output) for v in node.outputs)
             if all(place in self._made_up for place in read):
                 self._made_up.update(dict.fromkeys(written, False))
             # Equal zeros are one value, which would tie unrelated dimensions of the same length.
@@ -121,7 +122,7 @@ class Dimensions:
             axes = [self.of(x)[at] for x, at in (*read, *written)]
             if axes:
                 self._join(*axes)
-                summed += axes[:1] if link.output is None else []
+                summed += axes[:1] if flow.output is None else []
         if flops := matmul_flops(node):
             result, dtype = self.of(node.outputs[0]), node.inputs[0].type.dtype
             size = total_bytes(node.outputs)
@@ -140,7 +141,7 @@ class Dimensions:
                     outer[theirs] = self._new(inner._lengths[theirs], inner._looped[theirs])
             return tuple(outer[theirs] for theirs in dimensions)
 
-        inputs = node.inputs[1:] if isinstance(op, ops.Cond) else node.inputs
+        _, inputs = op.split_index(node.inputs)
         pairs: list[tuple[Atom, Atom]] = list(zip(inputs, inner.graph.params, strict=True))
         if not (isinstance(op, ops.While) and index == 0):
             pairs += zip(node.outputs, inner.graph.outputs, strict=True)

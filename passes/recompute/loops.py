@@ -22,55 +22,55 @@ from anfgrad.passes.recompute.segments import boundaries
 _MOST_LEVELS = 5
 
 
-class Depth(NamedTuple):
-    """How far to go inside a segment."""
+class LoopPolicy(NamedTuple):
+    """What to recompute within a segment's loops and branches."""
 
     levels: int = 1  # A scan keeps about `levels * length ** (1 / levels)` carries.
     bodies: ops.Mark | None = None  # The mark for each segment of a branch or a loop's body.
     whole: bool = False  # Whether a trip keeps only its carry, and nothing between its segments.
 
 
-def depths(graph: Graph, price: float) -> list[Depth]:
-    """The ones worth trying. `price` is a middling price for a kept byte."""
+def loop_policies(graph: Graph, price: float) -> list[LoopPolicy]:
+    """Those worth trying. `price` is a middling price for a kept byte."""
     if graph.features.isdisjoint((ops.Scan, ops.While, ops.Cond)):
-        return [Depth()]
+        return [LoopPolicy()]
     lengths = [n.op.length for g in graph.walk() for n in g.nodes if isinstance(n.op, ops.Scan)]
     longest = max([*lengths, 256 if ops.While in graph.features else 1, 1])
     levels = range(1, max(1, min(_MOST_LEVELS, int(math.log2(longest) / 1.5))) + 1)
-    ways: list[tuple[ops.Mark | None, bool]] = [(None, False), (ops.Cell(price), False)]
-    ways += [(ops.Recompute(), False), (None, True), (ops.Recompute(), True)]
-    return [Depth(n, *way) for n in levels for way in (ways if n <= 2 else ways[3:])]
+    marks: list[tuple[ops.Mark | None, bool]] = [(None, False), (ops.Cell(price), False)]
+    marks += [(ops.Recompute(), False), (None, True), (ops.Recompute(), True)]
+    return [LoopPolicy(n, *mark) for n in levels for mark in (marks if n <= 2 else marks[3:])]
 
 
-def deepen(graph: Graph, depth: Depth) -> Graph:
+def with_loop_policy(graph: Graph, policy: LoopPolicy) -> Graph:
     @memoised
-    def rebuild(graph: Graph) -> Graph:
+    def transform(graph: Graph) -> Graph:
         builder = Builder(share=False)
         for node in graph.nodes:
             op = node.op
             if isinstance(op, ops.Scan | ops.Cond):
-                op = op.with_graphs([_marked(rebuild(inner), depth) for inner in op.graphs])
+                op = op.with_graphs([_marked(transform(inner), policy) for inner in op.graphs])
             elif isinstance(op, ops.While):
-                count = max(FEWEST_CHECKPOINTS, CHECKPOINTS >> (depth.levels - 1))
-                body = _marked(rebuild(op.body), depth)
+                count = max(FEWEST_CHECKPOINTS, CHECKPOINTS >> (policy.levels - 1))
+                body = _marked(transform(op.body), policy)
                 op = dataclasses.replace(
-                    op, body=body, checkpoints=count if depth.levels > 1 else None
+                    op, body=body, checkpoints=count if policy.levels > 1 else None
                 )
             elif isinstance(op, ops.Call) and not isinstance(op.mark, ops.Keep):
-                op = map_graphs(op, rebuild) or op
-            if isinstance(op, ops.Scan) and depth.levels > 1 and op.length >= 4:
-                builder.substitute(node, _split(op, node, depth.levels), node.source)
+                op = map_graphs(op, transform) or op
+            if isinstance(op, ops.Scan) and policy.levels > 1 and op.length >= 4:
+                builder.substitute(node, _split(op, node, policy.levels), node.source)
             else:
                 builder.copy(node, op)
         return builder.finish_like(graph)
 
-    return graph if depth == Depth() else rebuild(graph)
+    return graph if policy == LoopPolicy() else transform(graph)
 
 
-def _marked(graph: Graph, depth: Depth) -> Graph:
-    if depth.bodies is not None:
-        graph = _in_segments(graph, boundaries(graph, around_largest=depth.whole), depth.bodies)
-    if depth.whole and graph.nodes:
+def _marked(graph: Graph, policy: LoopPolicy) -> Graph:
+    if policy.bodies is not None:
+        graph = _in_segments(graph, boundaries(graph, around_largest=policy.whole), policy.bodies)
+    if policy.whole and graph.nodes:
         graph = _in_segments(graph, [0, len(graph.nodes)], ops.Recompute())
     return graph
 

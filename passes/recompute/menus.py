@@ -14,14 +14,14 @@ from anfgrad.ir.graph import Atom, Graph, Node, free_vars, live_nodes
 from anfgrad.ir.importer import without_custom_rules
 from anfgrad.ir.types import nbytes
 from anfgrad.passes.chunk import chunk
-from anfgrad.passes.recompute.loops import Depth, deepen, depths
+from anfgrad.passes.recompute.loops import LoopPolicy, loop_policies, with_loop_policy
 
-# Prices for a kept byte, as multiples of what rebuilding everything costs for each byte it spares.
+# Prices for a kept byte, as multiples of what recomputing everything costs for each byte it spares.
 _PRICE_STEPS = (0.5, 2.0)
 
 
 class Choice(NamedTuple):
-    depth: Depth
+    policy: LoopPolicy
     mark: ops.Mark | None  # None runs the backward pass straight after the forward, unfenced.
     chunk_bytes: float = math.inf
 
@@ -78,7 +78,10 @@ class Menus:
             working, seconds, flops = whole
             inputs = frozenset(range(len(joint.params)))
             found.insert(
-                0, Estimate(Choice(Depth(), None, chunk_bytes), 0, inputs, working, seconds, flops)
+                0,
+                Estimate(
+                    Choice(LoopPolicy(), None, chunk_bytes), 0, inputs, working, seconds, flops
+                ),
             )
         return found
 
@@ -87,7 +90,7 @@ class Menus:
     ) -> list[tuple[Choice, Joint, tuple[Node, ...]]]:
         assert op.mark is not None
         if isinstance(op.mark, ops.Keep):
-            return list(self._cuts_at(op.graph, active, seeds, Depth(), [op.mark]))
+            return list(self._cuts_at(op.graph, active, seeds, LoopPolicy(), [op.mark]))
         made = max(1, sum(total_bytes(n.outputs) for g in op.graph.walk() for n in g.nodes))
         price = max(self._costs.target.keep_price, 3 * self._costs.of_graph(op.graph)[0] / made)
         # With its price written out, a cell is fenced on any target, so the plan holds.
@@ -95,29 +98,31 @@ class Menus:
         marks: list[ops.Mark] = [ops.Cell(self._costs.target.keep_price) if is_open else op.mark]
         if isinstance(op.mark, ops.Cell) and not any_size:
             marks += [*(ops.Cell(step * price) for step in _PRICE_STEPS), ops.Recompute()]
-        tried = depths(op.graph, 4 * self._costs.target.keep_price)
-        distinct = {deepen(op.graph, depth): depth for depth in tried}
+        tried = loop_policies(op.graph, 4 * self._costs.target.keep_price)
+        distinct = {with_loop_policy(op.graph, policy): policy for policy in tried}
         return [
             cut
-            for graph, depth in distinct.items()
-            for cut in self._cuts_at(graph, active, seeds, depth, marks)
+            for graph, policy in distinct.items()
+            for cut in self._cuts_at(graph, active, seeds, policy, marks)
         ]
 
     def _cuts_at(
-        self, graph: Graph, active: Flags, seeds: Flows, depth: Depth, marks: list[ops.Mark]
+        self, graph: Graph, active: Flags, seeds: Flows, policy: LoopPolicy, marks: list[ops.Mark]
     ) -> Iterator[tuple[Choice, Joint, tuple[Node, ...]]]:
         seen = set()
         for mark in marks:
-            # The joint graph depends on the mark only where something cannot be rebuilt.
+            # The joint graph depends on the mark only where something cannot be recomputed.
             is_plain = not graph.effects and graph.features.isdisjoint((ops.Keep, "pure_callback"))
             joint = self._differentiator.joint(
                 graph, active, seeds, ops.Cell() if is_plain else mark, masks_from=0
             )
-            rebuilt = [joint.forward[i] for i in sorted(self._differentiator.rebuilt(joint, mark))]
-            again = live_nodes(rebuilt, free_vars(joint.backward, joint.gradients))
+            recomputed = [
+                joint.forward[i] for i in sorted(self._differentiator.recomputed(joint, mark))
+            ]
+            again = live_nodes(recomputed, free_vars(joint.backward, joint.gradients))
             if (key := tuple(map(id, again))) not in seen:
                 seen.add(key)
-                yield Choice(depth, mark), joint, again
+                yield Choice(policy, mark), joint, again
 
     def _estimate(
         self, choice: Choice, joint: Joint, again: tuple[Node, ...], chunk_bytes: float
@@ -148,11 +153,8 @@ class Menus:
         """Peak bytes, seconds and FLOPs."""
         if largest_value(nodes) > chunk_bytes:
             graph = Graph(free_vars(nodes, outputs), nodes, outputs)
-            graph = chunk(
-                without_custom_rules(graph),
-                chunk_bytes,
-                unsliced=self._costs.target.sharded_lengths,
-            )
+            unsliced = self._costs.target.sharded_lengths
+            graph, _ = chunk(without_custom_rules(graph), chunk_bytes, unsliced)
             nodes, outputs = graph.nodes, graph.outputs
         return self._memory.peak(nodes, outputs), *self._costs.of_nodes(nodes, outputs)
 

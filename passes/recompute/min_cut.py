@@ -1,8 +1,10 @@
-"""Which forward nodes of a K graph to rebuild: a minimum cut on `seconds + price * kept bytes`.
+"""Which forward nodes of a K graph to recompute: a minimum cut on `seconds + price * kept bytes`.
 
-Each node, and each value that it gives, is a vertex. A node on the sink's side is rebuilt, and a
-value there is needed by the backward pass. So the cut pays for a rebuilt node's time, and for a
-needed value whose node is not rebuilt.
+Each node, and each value that it gives, is a vertex. A node on the sink's side is recomputed, and a
+value there is needed by the backward pass. So the cut pays for a recomputed node's time, and for a
+needed value whose node is not recomputed.
+
+This is the min-cut partitioner of PyTorch's AOTAutograd (He and Yu, 2023), with a price on time.
 """
 
 from collections.abc import Collection
@@ -10,7 +12,7 @@ from collections.abc import Collection
 import numpy as np
 from scipy.sparse import csgraph, csr_array
 
-from anfgrad.ad.cut import can_rebuild
+from anfgrad.ad.cut import can_recompute
 from anfgrad.ad.kgraph import Joint
 from anfgrad.ir import ops
 from anfgrad.ir.analysis.cost import Costs
@@ -20,15 +22,15 @@ from anfgrad.ir.graph import Atom, Var, free_vars
 from anfgrad.ir.types import TOKEN, nbytes
 
 _SOURCE, _SINK = 0, 1
-# A norm's or a softmax's result is charged nearly what it takes to rebuild. So it is kept in place
-# of its operand, but not beside it, which would take more memory than `jax.jit` does.
+# Keeping a norm's or a softmax's result is charged nearly as much as recomputing it. It is then
+# kept in place of its operand, but never as well, which would take more memory than `jax.jit`.
 _PASSES_FOR_A_ROW_RESULT = 1.9
 # SciPy's capacities are int32, so all finite ones together are scaled to stay below this.
 _INFINITE = 2**30
 # A kept value is one more buffer to pass, however small it is.
 _BYTES_FOR_A_BUFFER = 1024
-# Their rules find the winner by `x == result`. A rebuilt `x` may differ from the first in its last
-# bit, so the result is then rebuilt with it.
+# These rules find the extreme element by `x == result`. A recomputed `x` may differ from the first
+# in its last bit, so the result must then be recomputed with it.
 _FOUND_BY_EQUALITY = frozenset({"reduce_max", "reduce_min"})
 
 
@@ -41,7 +43,7 @@ class ResidualChooser:
         if isinstance(mark, ops.Keep):
             return [i for i, node in enumerate(forward) if is_free(node)]
         if isinstance(mark, ops.Recompute):
-            return [i for i, node in enumerate(forward) if can_rebuild(node.op)]
+            return [i for i, node in enumerate(forward) if can_recompute(node.op)]
         price = self._costs.target.keep_price if mark.price is None else mark.price
         return _min_cut(joint, self._costs, price, loop)
 
@@ -85,9 +87,9 @@ def _min_cut(joint: Joint, costs: Costs, price: float, loop: ops.Scan | None) ->
 
     to_keep: dict[Atom, float] = {}
     to_export = _seconds_to_export(joint, costs, stacked=loop is not None)
-    # A rebuilt value has to be stored after all, if a kernel of the backward pass reads it whole.
+    # A recomputed value still gets a buffer if a kernel of the backward pass reads it whole.
     fused = [node for node in joint.forward if costs.is_fused(node)]
-    stored_if_rebuilt = costs.materialised((*fused, *joint.backward), joint.gradients)
+    stored_if_recomputed = costs.materialised((*fused, *joint.backward), joint.gradients)
 
     def value(var: Var, producer: int, share: float) -> None:
         vertex[var] = first_value + len(vertex)
@@ -102,12 +104,12 @@ def _min_cut(joint: Joint, costs: Costs, price: float, loop: ops.Scan | None) ->
         value(carried, _SOURCE, 1.0)
     for at, node in enumerate(joint.forward, start=2):
         variables = [atom for atom in node.inputs if isinstance(atom, Var)]
-        if not can_rebuild(node.op):
+        if not can_recompute(node.op):
             edges.append((_SOURCE, at, np.inf))
         elif loop and invariant.issuperset(variables):
             invariant.update(node.outputs)
         else:
-            seconds = costs.of_node(node)[0] + costs.to_store(node, stored_if_rebuilt)
+            seconds = costs.of_node(node)[0] + costs.to_store(node, stored_if_recomputed)
             edges.append((_SOURCE, at, seconds))
         edges += [(vertex[var], at, np.inf) for var in set(variables) if var in vertex]
         if node.op.name in _FOUND_BY_EQUALITY and node.outputs[0] in read_backward:
@@ -128,5 +130,5 @@ def _min_cut(joint: Joint, costs: Costs, price: float, loop: ops.Scan | None) ->
     ends = (tails.astype(np.int32), heads.astype(np.int32))
     network = csr_array((capacities.astype(np.int32), ends), shape=(count, count))
     spare = network - csgraph.maximum_flow(network, _SOURCE, _SINK).flow
-    not_rebuilt = csgraph.breadth_first_order(spare > 0, _SOURCE, return_predecessors=False)
-    return np.setdiff1d(np.arange(len(joint.forward)), not_rebuilt - 2).tolist()  # type: ignore[no-any-return]
+    not_recomputed = csgraph.breadth_first_order(spare > 0, _SOURCE, return_predecessors=False)
+    return np.setdiff1d(np.arange(len(joint.forward)), not_recomputed - 2).tolist()  # type: ignore[no-any-return]

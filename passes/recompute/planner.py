@@ -1,9 +1,12 @@
 """Plans each `J` to fit an allowance, by putting marks on segments of its forward graph.
 
-The marks then decide how `ad` cuts each segment's K graph.
+The marks then decide how `ad` cuts each segment's K graph. As in Rockmate (Zhao et al., 2023), each
+segment has a menu of ways to run, and a dynamic program over the chain of segments picks from them.
+It sees one gradient at a time, treats it as a chain however its values skip, and never reorders it.
 """
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections import Counter, defaultdict
@@ -21,7 +24,7 @@ from anfgrad.ir.graph import Atom, Graph, Node, Op
 from anfgrad.passes.extract import Liveness, as_call
 from anfgrad.passes.group import open_lone_calls
 from anfgrad.passes.recompute.chain import Chain, Option, Segment, peak_of, seconds_of
-from anfgrad.passes.recompute.loops import deepen, with_mark
+from anfgrad.passes.recompute.loops import with_loop_policy, with_mark
 from anfgrad.passes.recompute.menus import Choice, Estimate, Menus, largest_value
 from anfgrad.passes.recompute.segments import boundaries
 
@@ -33,11 +36,14 @@ _SMALLEST_CHUNK = 2**14
 _MOST_SLICES = 256
 # A plan may take this much more time, to be quicker to compile.
 _SLIGHT = 0.005
-# The sizes of slice on a menu, and whether memory is no object.
-_Way = tuple[tuple[float, ...], bool]
+# Allowances that nothing fits. One gives the fastest of the smallest plans, and the other the
+# smallest plan with the thinnest slices, which may measure smaller still.
+SMALLEST, THINNEST = 1, 0
+# The sizes of slice on a menu, and whether memory is unlimited.
+_MenuKey = tuple[tuple[float, ...], bool]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Plan:
     """What the planner expects of the marks that it placed."""
 
@@ -46,6 +52,16 @@ class Plan:
     is_fastest: bool = True
     is_smallest: bool = True
     gradients: int = 0
+
+    def merged(self, other: "Plan") -> "Plan":
+        """The plan of a step that runs both, one after the other."""
+        return Plan(
+            max(self.peak, other.peak),
+            min(self.chunk_bytes, other.chunk_bytes),
+            self.is_fastest and other.is_fastest,
+            self.is_smallest and other.is_smallest,
+            self.gradients + other.gradients,
+        )
 
 
 class Planner:
@@ -56,49 +72,46 @@ class Planner:
         self.menus = Menus(differentiator, costs)
         self._problems: dict[tuple[Graph, tuple[int, ...], tuple[int, ...]], _Problem] = {}
 
-    def plan(self, graph: Graph, allowance: float, plan: Plan, lanes: int = 1) -> Graph:
-        """Too low an allowance gives the fastest of the smallest plans, and zero the one with the
-        thinnest slices. `plan` is updated.
+    def plan(self, graph: Graph, allowance: float, lanes: int = 1) -> tuple[Graph, Plan]:
+        """`allowance` is the working memory that a gradient may use.
 
         Under a `vmap`, the graph and the allowance are those of one of its `lanes`.
         """
         if ops.J not in graph.features:
-            return graph
-        builder = Builder(share=False)
+            return graph, Plan()
+        builder, plan = Builder(share=False), Plan()
         for node in graph.nodes:
             op = node.op
             if isinstance(op, ops.J) and is_innermost_j(op):
-                if allowance == math.inf and not self._is_faster_if_planned(op.graph):
-                    builder.copy(node)
-                    continue
-                key = (op.graph, op.wrt, op.seeded)
-                if key not in self._problems:
-                    self._problems[key] = _Problem(op, self)
-                op = op.with_graphs([self._problems[key].solve(allowance, plan, lanes)])
+                is_needed = allowance < math.inf or self._is_faster_if_planned(op.graph)
+                planned = [self._problem(op).solve(allowance, lanes)] if is_needed else []
             elif isinstance(op, ops.Batched):
-                each = allowance / op.length
-                op = op.with_graphs([self.plan(op.graph, each, plan, lanes * op.length)])
-            elif ops.J in op.features:
-                op = op.with_graphs(
-                    [self.plan(inner, allowance, plan, lanes) for inner in op.graphs]
-                )
-            builder.copy(node, op)
-        return builder.finish_like(graph)
+                planned = [self.plan(op.graph, allowance / op.length, lanes * op.length)]
+            else:
+                inner = op.graphs if ops.J in op.features else ()
+                planned = [self.plan(each, allowance, lanes) for each in inner]
+            plan = functools.reduce(Plan.merged, (own for _, own in planned), plan)
+            builder.copy(node, op.with_graphs([new for new, _ in planned]) if planned else None)
+        return builder.finish_like(graph), plan
+
+    def plan_slices(self, graph: Graph, allowance: float) -> Plan:
+        """For a step with no gradient of ours, where only the size of slices can be chosen."""
+        if allowance == math.inf:
+            return Plan()
+        largest = largest_value(graph.nodes)
+        least = max(largest / _MOST_SLICES, _SMALLEST_CHUNK)
+        size = max(allowance * _CHUNK_SHARES[0], least)
+        is_fastest = size >= min(largest, self.costs.target.chunk_bytes)
+        return Plan(chunk_bytes=size, is_fastest=is_fastest, is_smallest=size == least)
+
+    def _problem(self, op: ops.J) -> "_Problem":
+        if (key := (op.graph, op.wrt, op.seeded)) not in self._problems:
+            self._problems[key] = _Problem(op, self)
+        return self._problems[key]
 
     def _is_faster_if_planned(self, graph: Graph) -> bool:
         """Where memory is slow enough for slices to pay, so does recomputing cheap values."""
         return _made_bytes(graph) > 8 * self.costs.target.chunk_bytes
-
-    def chunk_bytes(self, graph: Graph, allowance: float, plan: Plan) -> float:
-        """The size of slices outside planned calls. With no gradient of ours, it is the plan."""
-        default = self.costs.target.chunk_bytes
-        if not plan.gradients and allowance < math.inf:
-            largest = largest_value(graph.nodes)
-            least = max(largest / _MOST_SLICES, _SMALLEST_CHUNK)
-            plan.chunk_bytes = max(allowance * _CHUNK_SHARES[0], least)
-            plan.is_fastest = plan.chunk_bytes >= min(largest, default)
-            plan.is_smallest = plan.chunk_bytes == least
-        return min(plan.chunk_bytes, default)
 
 
 def _made_bytes(graph: Graph) -> int:
@@ -108,14 +121,6 @@ def _made_bytes(graph: Graph) -> int:
         else total_bytes(node.outputs)
         for node in graph.nodes
     )
-
-
-def _merge(plan: Plan, other: Plan, lanes: int) -> None:
-    plan.peak = max(plan.peak, other.peak * lanes)
-    plan.chunk_bytes = min(plan.chunk_bytes, other.chunk_bytes * lanes)
-    plan.is_fastest &= other.is_fastest
-    plan.is_smallest &= other.is_smallest
-    plan.gradients += other.gradients
 
 
 class _Problem:
@@ -130,46 +135,47 @@ class _Problem:
             if not useful.isdisjoint(node.outputs):
                 useful.update(node.inputs)
         cuts = dict.fromkeys(tuple(boundaries(graph, around_largest=x)) for x in (False, True))
-        self.layouts = [_Segments(graph, each, active, useful, planner) for each in cuts]
+        self.segmentations = [_Segments(graph, each, active, useful, planner) for each in cuts]
         self.largest = largest_value(graph.nodes)
 
-    def solve(self, allowance: float, plan: Plan, lanes: int) -> Graph:
+    def solve(self, allowance: float, lanes: int) -> tuple[Graph, Plan]:
         default = (self.default,)
-        # The last layout leaves the largest values inside segments, where they can be chunked.
-        first = self.layouts[-1 if self.largest > self.default else 0]
+        # The last segmentation has the largest values inside segments, where they can be chunked.
+        first = self.segmentations[-1 if self.largest > self.default else 0]
         fastest = first.chain(default, allowance == math.inf).fastest
         if peak_of(fastest) <= allowance:
-            _merge(plan, Plan(peak_of(fastest), self.default, True, False, 1), lanes)
-            return first.rebuilt(fastest, lanes)
+            plan = Plan(peak_of(fastest) * lanes, self.default * lanes, True, False, 1)
+            return first.marked(fastest, lanes), plan
         most_flops = MOST_FLOPS * sum(option.flops for option in fastest)
-        least = min(layout.chain(default).least_peak() for layout in self.layouts)
-        menus = [self._chunk_sizes(allowance)] if allowance else []
+        least = min(segments.chain(default).least_peak() for segments in self.segmentations)
+        menus = [] if allowance == THINNEST else [self._chunk_sizes(allowance)]
         limit, is_smallest = allowance, False
         while True:
             found = [
-                (layout, sizes, options)
-                for layout, sizes in itertools.product(self.layouts, menus)
-                if (options := layout.chain(sizes).fastest_within(limit)) is not None
+                (segments, sizes, options)
+                for segments, sizes in itertools.product(self.segmentations, menus)
+                if (options := segments.chain(sizes).fastest_within(limit)) is not None
                 and sum(option.flops for option in options) <= most_flops
             ]
             if found:
                 break
             if not is_smallest:
-                # The last resort has one size of slice, since the model misses kernels' scratch.
+                # The smallest plans have one size of slice. Segments that chose their own would
+                # fill the limit by the model, which leaves out kernels' scratch space.
                 menus, is_smallest = [(size,) for size in self._chunk_sizes(least / 3)], True
-                chains = (each.chain(sizes) for each in self.layouts for sizes in menus)
+                chains = (each.chain(sizes) for each in self.segmentations for sizes in menus)
                 limit = min(chain.least_peak() for chain in chains)
             limit = limit * 1.03 + 1
-        if not allowance:
+        if allowance == THINNEST:
             found = [entry for entry in found if entry[1] == min(sizes for _, sizes, _ in found)]
-        layout, sizes, options = min(found, key=lambda entry: seconds_of(entry[2]))
-        options = layout.with_fewer_variants(options, sizes, limit)
-        # A segment that is no call takes the size of the graph around it.
+        segments, sizes, options = min(found, key=lambda entry: seconds_of(entry[2]))
+        options = segments.with_fewer_variants(options, sizes, limit)
+        # A segment that is inlined has no call to hold its size of slice, so the step takes that.
         choices = list(_choices(options))
         inlined = [choice for choice in choices if not _stays_a_call(choice.mark)]
         size = min(choice.chunk_bytes for choice in inlined or choices)
-        _merge(plan, Plan(peak_of(options), size, False, is_smallest, 1), lanes)
-        return layout.rebuilt(options, lanes)
+        plan = Plan(peak_of(options) * lanes, size * lanes, False, is_smallest, 1)
+        return segments.marked(options, lanes), plan
 
     def _chunk_sizes(self, allowance: float) -> tuple[float, ...]:
         """Those that are worth trying. Each segment picks its own."""
@@ -206,12 +212,12 @@ class _Segments:
             with_mark(graph.nodes[start:stop], self.liveness.exported(start, stop), ops.Cell())
             for start, stop in itertools.pairwise(cuts)
         ]
-        self._chains: dict[_Way, Chain] = {}
+        self._chains: dict[_MenuKey, Chain] = {}
 
     def chain(self, chunk_sizes: tuple[float, ...], any_size: bool = False) -> Chain:
-        if (way := (chunk_sizes, any_size)) not in self._chains:
+        if (key := (chunk_sizes, any_size)) not in self._chains:
             crossing = self.liveness.crossing()
-            menus = [self._estimates(call, way) for call in self.calls]
+            menus = [self._estimates(call, key) for call in self.calls]
             # An input is charged to the first segment that may keep it; parameters exist anyway.
             keepers: dict[Atom, list[int]] = defaultdict(list)
             for i, (call, menu) in enumerate(zip(self.calls, menus, strict=True)):
@@ -223,14 +229,14 @@ class _Segments:
                 self._segment(i, menu, keepers, crossing[self.cuts[i]])
                 for i, menu in enumerate(menus)
             ]
-            self._chains[way] = Chain(segments)
-        return self._chains[way]
+            self._chains[key] = Chain(segments)
+        return self._chains[key]
 
-    def _estimates(self, call: Node, way: _Way) -> list[Estimate]:
+    def _estimates(self, call: Node, key: _MenuKey) -> list[Estimate]:
         assert isinstance(call.op, ops.Call)
         active = tuple(atom in self.active for atom in call.inputs)
         seeds = unmasked(v in self.active and v in self.useful for v in call.outputs)
-        return self.planner.menus.estimates(call.op, active, seeds, call is self.calls[-1], *way)
+        return self.planner.menus.estimates(call.op, active, seeds, call is self.calls[-1], *key)
 
     def _segment(
         self,
@@ -269,7 +275,7 @@ class _Segments:
                     options = plainer
         return options
 
-    def rebuilt(self, options: Sequence[Option], lanes: int) -> Graph:
+    def marked(self, options: Sequence[Option], lanes: int) -> Graph:
         return dataclasses.replace(self.graph, nodes=tuple(self._nodes(options, lanes)))
 
     def _nodes(self, options: Sequence[Option], lanes: int) -> list[Node]:
@@ -285,7 +291,7 @@ class _Segments:
             if choice.mark is None:
                 nodes += self.graph.nodes[slice(*span)]
             else:
-                graph = deepen(call.op.graphs[0], choice.depth)
+                graph = with_loop_policy(call.op.graphs[0], choice.policy)
                 size = min(choice.chunk_bytes * lanes, self.planner.costs.target.chunk_bytes)
                 nodes.append(call._replace(op=ops.Call(graph, choice.mark, size)))
         return nodes

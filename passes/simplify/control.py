@@ -17,7 +17,7 @@ def inline_plain_call(builder: Builder, node: Node) -> Sequence[Atom] | None:
 
 @rewrites(ops.Cond)
 def fold_constant_branch(builder: Builder, node: Node) -> Sequence[Atom] | None:
-    index, *operands = node.inputs
+    (index,), operands = node.op.split_index(node.inputs)
     if not is_scalar(index):
         return None
     return builder.inline(node.op.graphs[int(index.scalar)], operands)
@@ -25,7 +25,7 @@ def fold_constant_branch(builder: Builder, node: Node) -> Sequence[Atom] | None:
 
 @rewrites(ops.UpdateState)
 def flatten_update_state(builder: Builder, node: Node) -> Sequence[Atom] | None:
-    """Spread nested joins flat, and keep each token once."""
+    """Flatten nested joins, and keep each token once."""
     flat: dict[Atom, None] = {}
     for token in node.inputs:
         inner = producer(builder, token, "UpdateState")

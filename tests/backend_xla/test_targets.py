@@ -15,8 +15,8 @@ import anfgrad as ag
 from anfgrad.backend_xla import absent, targets
 from anfgrad.backend_xla.traffic import bytes_communicated
 from anfgrad.compiler import search
+from anfgrad.compiler.pipeline import Context, optimise
 from anfgrad.ir.evaluator import Interpreter
-from anfgrad.passes.pipeline import Context, optimise
 from anfgrad.runtime import placing
 from tests.support.budgets import HIDDEN, ROWS, WIDTH, layer, layers, rows, stack
 from tests.support.graphs import graph_of
@@ -134,7 +134,7 @@ def test_short_layers_share_a_launch(budget):
         assert_close(step(*args), jax.jit(jax.grad(stack))(*args))
     report = step.explain(*args)
     assert report.executables < len(report.launches) < 24
-    assert [launch.kernel.executable for launch in launches(report)] == report.launches
+    assert [launch.executable.compiled for launch in launches(report)] == report.launches
 
 
 def test_flops_count_the_products_and_model_flops_leave_out_recomputation():

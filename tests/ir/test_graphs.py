@@ -12,6 +12,7 @@ from jax import lax
 import anfgrad as ag
 from anfgrad.backend_xla.device import default_device
 from anfgrad.backend_xla.targets import target_of
+from anfgrad.compiler.pipeline import Context, optimise
 from anfgrad.ir import ops
 from anfgrad.ir.builder import Builder, rewrite, specialise
 from anfgrad.ir.errors import InvalidGraphError
@@ -19,7 +20,6 @@ from anfgrad.ir.evaluator import Interpreter
 from anfgrad.ir.graph import Const, Graph, Node, fresh, single_node
 from anfgrad.ir.printer import format_graph
 from anfgrad.ir.verifier import verify
-from anfgrad.passes.pipeline import Context, optimise
 from tests.support.graphs import graph_of, only, op_names
 
 SCALAR, VECTOR = (jax.core.ShapedArray(shape, np.float32) for shape in [(), (2,)])

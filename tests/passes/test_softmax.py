@@ -8,9 +8,9 @@ from jax import lax
 
 import anfgrad as ag
 from anfgrad.backend_xla.targets import CPU, H100
+from anfgrad.compiler.pipeline import Context, optimise
 from anfgrad.ir import ops
 from anfgrad.ir.evaluator import Interpreter
-from anfgrad.passes.pipeline import Context, optimise
 from anfgrad.passes.softmax import join_softmaxes
 from tests.support.graphs import graph_of
 from tests.support.layers import assert_close, normal

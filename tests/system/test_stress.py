@@ -14,7 +14,7 @@ from jax import lax
 from numpy.testing import assert_allclose
 
 import anfgrad as ag
-from anfgrad.backend_xla.kernels import Kernel
+from anfgrad.backend_xla.executables import Kernel
 from anfgrad.dispatch.traces import CACHED_SIGNATURES
 from tests.support.api import counted
 

@@ -83,7 +83,7 @@ MODELS = {
 
 
 def matmuls_compiled(report):
-    kernels = {launch.kernel for launch in launches(report)}
+    kernels = {launch.executable for launch in launches(report)}
     return sum(executed(kernel.graph)["dot_general"] for kernel in kernels)
 
 

@@ -10,11 +10,11 @@ import pytest
 
 from anfgrad.ad.kgraph import Flow
 from anfgrad.backend_xla.targets import target_of
+from anfgrad.compiler.pipeline import Context
 from anfgrad.ir import ops
 from anfgrad.ir.analysis.cost import total_bytes
 from anfgrad.ir.graph import free_vars
 from anfgrad.ir.importer import trace
-from anfgrad.passes.pipeline import Context
 from anfgrad.passes.recompute.chain import Chain, Option, Segment, peak_of, seconds_of
 from anfgrad.passes.recompute.min_cut import ResidualChooser
 

@@ -58,7 +58,7 @@ def read_spec(given: PartitionSpec, rank: int) -> Spec:
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class ShardingPlan:
     """All that is decided before recomputation is planned."""
 
     strategy: Strategy
@@ -128,19 +128,19 @@ class StoredLike:
         return tuple(by_axis.get(axis, ()) for axis in range(len(atom.type.shape)))
 
 
-def choose_layout(
+def plan_shardings(
     dimensions: Dimensions,
     strategy: Strategy,
     batch_axes: Mapping[Atom, int],
     asked: Mapping[Atom, Spec],
     bucket_bytes: float,
-) -> Layout:
+) -> ShardingPlan:
     """`asked` holds the user's own shardings, which stay, and which related values follow."""
     graph = dimensions.graph
     given: list[Atom] = [*graph.params, *graph.arrays]
     inputs = [atom for atom in given if is_array(atom.type)]
     weights = [atom for atom in inputs if atom not in batch_axes]
-    split = Layout(strategy, batch_axes, asked, bucket_bytes).split_dimensions(dimensions)
+    split = ShardingPlan(strategy, batch_axes, asked, bucket_bytes).split_dimensions(dimensions)
     batch = {dimensions.of(atom)[axis] for atom, axis in batch_axes.items()}
     if strategy.tensor:
         features = {d for atom in weights for d in dimensions.of(atom)} - batch
@@ -174,7 +174,7 @@ def choose_layout(
         return like_asked.get(atom) or tuple(spec)
 
     specs = {atom: asked[atom] if atom in asked else stored(atom) for atom in inputs}
-    return Layout(strategy, batch_axes, specs, bucket_bytes)
+    return ShardingPlan(strategy, batch_axes, specs, bucket_bytes)
 
 
 def _feature_dimensions(
@@ -211,10 +211,10 @@ def _feature_dimensions(
 
 
 def estimated_seconds(
-    layout: Layout, dimensions: Dimensions, whole_seconds: float, target: Target
+    plan: ShardingPlan, dimensions: Dimensions, whole_seconds: float, target: Target
 ) -> float:
     """Compute and communication on each device, for a step that takes `whole_seconds` on one."""
-    strategy, split = layout.strategy, layout.split_dimensions(dimensions)
+    strategy, split = plan.strategy, plan.split_dimensions(dimensions)
     shards, parts = strategy.count(strategy.batch), strategy.count(strategy.tensor)
     seconds = own_seconds = sent = 0.0
     for matmul in dimensions.matmuls:
@@ -226,13 +226,13 @@ def estimated_seconds(
     # Values over the same dimensions are one weight and its optimizer state.
     weights = {
         dimensions.of(atom): atom
-        for atom in layout.stored
-        if atom not in layout.batch_axes and is_differentiable(atom.type)
+        for atom in plan.stored
+        if atom not in plan.batch_axes and is_differentiable(atom.type)
     }
     for atom in weights.values():
-        on_tensor = [name for axes in layout.stored[atom] for name in axes]
+        on_tensor = [name for axes in plan.stored[atom] for name in axes]
         own = nbytes(atom.type) / strategy.count(set(on_tensor).intersection(strategy.tensor))
         # Reducing a gradient passes it round the ring twice. Gathering for each pass adds one.
-        sent += (2 + layout.is_gathered(atom)) * (1 - 1 / shards) * own
-    elsewhere = max(0, whole_seconds - seconds) * layout.share_of_activations
+        sent += (2 + plan.is_gathered(atom)) * (1 - 1 / shards) * own
+    elsewhere = max(0, whole_seconds - seconds) * plan.share_of_activations
     return own_seconds + elsewhere + sent / target.link_rate

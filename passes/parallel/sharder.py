@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from jax import lax
 
 from anfgrad.ir import ops
+from anfgrad.ir.analysis.axis_flow import axis_flows
 from anfgrad.ir.analysis.cost import matmul_flops
 from anfgrad.ir.builder import Builder
 from anfgrad.ir.graph import Atom, Graph, Node, Op, Var, types_of
@@ -19,8 +20,7 @@ from anfgrad.ir.importer import apply
 from anfgrad.ir.types import is_differentiable, size, stacked
 from anfgrad.passes.parallel.collectives import as_partial, on_rows, partial_sum
 from anfgrad.passes.parallel.dimensions import Dimensions
-from anfgrad.passes.parallel.layout import Axes, Layout, Spec, computed_spec
-from anfgrad.passes.parallel.links import links
+from anfgrad.passes.parallel.sharding_plan import Axes, ShardingPlan, Spec, computed_spec
 
 _LINEAR_IN_ALL = frozenset({"add", "add_any", "sub", "concatenate", "stack"})
 _LINEAR = frozenset({"neg", "transpose", "reshape", "squeeze", "rev", "reduce_sum", "copy"})
@@ -49,19 +49,19 @@ def _linear_operands(node: Node) -> Sequence[Atom]:
     return inputs if name in _LINEAR else ()
 
 
-class Spreader:
-    """Rebuilds one graph. `of_callee` is shared, so that equal layers stay one graph."""
+class Sharder:
+    """Transforms one graph. `of_callee` is shared, so that equal layers stay one graph."""
 
     def __init__(
         self,
-        layout: Layout,
+        plan: ShardingPlan,
         dimensions: Dimensions,
         split: Mapping[int, Axes],
-        outer: "Spreader | None" = None,
+        outer: "Sharder | None" = None,
     ) -> None:
-        self.layout, self.strategy = layout, layout.strategy
+        self.plan, self.strategy = plan, plan.strategy
         self.dimensions, self.graph, self.split = dimensions, dimensions.graph, split
-        self.gathers: bool = outer.gathers if outer else any(map(layout.is_gathered, layout.stored))
+        self.gathers: bool = outer.gathers if outer else any(map(plan.is_gathered, plan.stored))
         self.of_callee: Callable[..., tuple[Graph, list[int]]] = (
             outer.of_callee if outer else functools.cache(self._callee)
         )
@@ -95,7 +95,7 @@ class Spreader:
                 operands and all(x in self.partial and self.graph.reads[x] == 1 for x in operands)
             ):
                 self._total(node.inputs)
-            self._rebuild(node, deferred)
+            self._emit(node, deferred)
             self.summands.update((self.partial[v], v) for v in node.outputs if v in self.partial)
         self._total(self.graph.outputs)
         return self.builder.nodes
@@ -114,9 +114,7 @@ class Spreader:
         wanted: tuple[int, ...],
         carried: tuple[tuple[int, int], ...],
     ) -> tuple[Graph, list[int]]:
-        return Spreader(self.layout, dimensions, dict(split), self)._as_callee(
-            wanted, dict(carried)
-        )
+        return Sharder(self.plan, dimensions, dict(split), self)._as_callee(wanted, dict(carried))
 
     def _as_callee(self, wanted: Sequence[int], carried: dict[int, int]) -> tuple[Graph, list[int]]:
         """The graph, and which of the `wanted` outputs it gives as partial sums.
@@ -128,7 +126,7 @@ class Spreader:
             params[i] = self.partial[graph.params[i]] = Var(stacked(params[i].type, self.shards))
         deferred = self.only_summed_into(wanted)
         for node in graph.nodes:
-            self._rebuild(node, deferred)
+            self._emit(node, deferred)
         outputs = [self.partial.get(x, x) for x in graph.outputs]
         found = [i for i in wanted if graph.outputs[i] in self.partial]
         return self.builder.finish(params, outputs, graph.name), found
@@ -143,7 +141,7 @@ class Spreader:
         values: set[Atom] = {*graph.params, *(v for node in graph.nodes for v in node.outputs)}
         return values - needed
 
-    def _rebuild(self, node: Node, deferred: set[Atom]) -> None:
+    def _emit(self, node: Node, deferred: set[Atom]) -> None:
         op = node.op
         if op.graphs:
             self._enter(node, deferred)
@@ -168,16 +166,16 @@ class Spreader:
         ins: list[list[Axes]] = [[()] * len(spec) for spec in specs]
         out: list[Axes] = [()] * len(node.outputs[0].type.shape)
         used: set[str] = set()
-        for link in links(node):
-            places = [(i, axis) for i, axis in enumerate(link.inputs) if axis is not None]
+        for flow in axis_flows(node):
+            places = [(i, axis) for i, axis in enumerate(flow.inputs) if axis is not None]
             found = {specs[i][axis] for i, axis in places}
             axes = found.pop() if len(found) == 1 else ()
-            if axes and used.isdisjoint(axes) and (link.output is None) == (axes == batch):
+            if axes and used.isdisjoint(axes) and (flow.output is None) == (axes == batch):
                 used.update(axes)
                 for i, axis in places:
                     ins[i][axis] = axes
-                if link.output is not None:
-                    out[link.output] = axes
+                if flow.output is not None:
+                    out[flow.output] = axes
         if not used.issuperset(batch) or self.is_batched(node.outputs[0]):
             return False
         types = types_of(node.inputs)
@@ -249,7 +247,7 @@ class Spreader:
         """The carries that a loop only adds partial sums to."""
         if self.gathers and ops.Call in op.features:  # It would hold every layer's whole gradient.
             return ()
-        body = Spreader(self.layout, inner, dict(split), self)
+        body = Sharder(self.plan, inner, dict(split), self)
         carries = [i for i in wanted if i < op.carries]
         adding = [
             i for i in carries if inner.graph.params[op.consts + i] in body.only_summed_into([i])

@@ -1,0 +1,240 @@
+"""The pipeline: every pass, in named groups, in the order in which they run."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from anfgrad.ad.differentiator import Differentiator
+from anfgrad.ad.expand import expand_innermost
+from anfgrad.backend_xla.boundary import Boundary
+from anfgrad.backend_xla.donation import with_donations
+from anfgrad.backend_xla.joining import bundled, keeps_device_busy, with_followers_joined
+from anfgrad.backend_xla.partition import split
+from anfgrad.backend_xla.placement import Placement
+from anfgrad.backend_xla.rewrites.cpu_convolutions import with_fast_convolutions
+from anfgrad.backend_xla.rewrites.cpu_products import with_fast_products
+from anfgrad.backend_xla.rewrites.fences import (
+    fence_in_sequence,
+    fence_long_chains,
+    without_entry_fence,
+)
+from anfgrad.backend_xla.rewrites.results import with_own_results
+from anfgrad.compiler.stages import Group, Optimised, Partitioned, run
+from anfgrad.ir import ops
+from anfgrad.ir.analysis.cost import Costs
+from anfgrad.ir.graph import Graph
+from anfgrad.ir.target import Target
+from anfgrad.ir.types import TOKEN
+from anfgrad.passes.chunk import chunk
+from anfgrad.passes.closures import lift_closures
+from anfgrad.passes.finalise import finalise, validate
+from anfgrad.passes.group import group_updates, open_lone_calls
+from anfgrad.passes.interfaces import prune, specialise_constants
+from anfgrad.passes.narrow import narrow_results
+from anfgrad.passes.outline import outline, settle_custom_rules
+from anfgrad.passes.parallel import distribute
+from anfgrad.passes.parallel.sharding_plan import ShardingPlan
+from anfgrad.passes.products import put_batch_axes_first
+from anfgrad.passes.recompute.min_cut import ResidualChooser
+from anfgrad.passes.recompute.planner import Planner
+from anfgrad.passes.simplify import REWRITES, simplify
+from anfgrad.passes.softmax import join_softmaxes
+
+
+@dataclass(frozen=True)
+class Config:
+    """What the passes are given. The costs and the planner only remember their own answers."""
+
+    target: Target
+    costs: Costs
+    planner: Planner
+    allowance: float = math.inf  # The working memory that gradients may use.
+    sharding_plan: ShardingPlan | None = None
+    final: bool = True  # False if an outer JAX transform may still differentiate the result.
+
+    @classmethod
+    def of(cls, target: Target, **settings: Any) -> Self:
+        costs, fences_cells = Costs(target), target.needs_strict_fences
+        differentiator = Differentiator(ResidualChooser(costs), REWRITES, fences_cells=fences_cells)
+        return cls(target, costs, Planner(differentiator, costs), **settings)
+
+
+@dataclass(frozen=True)
+class BackendConfig:
+    target: Target
+    costs: Costs
+    boundary: Boundary
+    has_budget: bool
+
+
+def _plan(step: Optimised, c: Config) -> Optimised:
+    graph, plan = c.planner.plan(step.graph, c.allowance)
+    return replace(step, graph=graph, plan=step.plan.merged(plan))
+
+
+def _plan_slices(step: Optimised, c: Config) -> Optimised:
+    plan = step.plan if step.plan.gradients else c.planner.plan_slices(step.graph, c.allowance)
+    return replace(step, plan=plan)
+
+
+def _chunk(step: Optimised, c: Config) -> Optimised:
+    limit = min(step.plan.chunk_bytes, c.target.chunk_bytes)
+    graph, chunked = chunk(step.graph, limit, c.target.sharded_lengths)
+    return replace(step, graph=graph, chunked=chunked)
+
+
+def _distribute(step: Optimised, c: Config) -> Optimised:
+    if c.sharding_plan is None:
+        return step
+    graph, shardings, buckets = distribute(step.graph, c.sharding_plan)
+    return replace(
+        step, graph=graph, unsharded=step.graph, shardings=shardings, buckets=(*buckets,)
+    )
+
+
+def _fence_long_chains(step: Optimised, c: BackendConfig) -> Optimised:
+    graph, shardings = fence_long_chains(step.graph, c.target), dict(step.shardings)
+    for node in (node for node in graph.nodes if isinstance(node.op, ops.Fence)):
+        pairs = zip(node.inputs, node.outputs, strict=True)
+        shardings |= {y: shardings[x] for x, y in pairs if x in shardings and y not in shardings}
+    return replace(step, graph=graph, shardings=shardings)
+
+
+def _own_results(step: Optimised, c: BackendConfig) -> Optimised:
+    graph = with_own_results(step.graph, c.boundary)
+    old = (atom for atom in step.graph.outputs if atom.type is not TOKEN)
+    copies = {y: step.shardings[x] for x, y in zip(old, graph.outputs) if x in step.shardings}
+    return replace(step, graph=graph, shardings={**step.shardings, **copies})
+
+
+def _split(step: Partitioned, c: BackendConfig) -> Partitioned:
+    may_split = step.placement.may_split
+    return step.with_parts(split(step.step, c.costs, may_split=may_split, has_budget=c.has_budget))
+
+
+def _drop_entry_fences(step: Partitioned, c: BackendConfig) -> Partitioned:
+    applies = len(step.parts) > 1 and not c.target.needs_strict_fences
+    return step.map_parts(lambda graph, _: without_entry_fence(graph)) if applies else step
+
+
+def _join(step: Partitioned, c: BackendConfig) -> Partitioned:
+    # Joining would hide the shardings between two parts. Under a scheduler that ignores memory, as
+    # the CPU's does, it would also hold more at once.
+    if step.placement.is_planned or (c.has_budget and c.target.needs_strict_fences):
+        return step
+    may_copy = c.target.launches_overlap_work
+    return step.with_parts(with_followers_joined(step.parts, step.step.outputs, may_copy=may_copy))
+
+
+def _bundle(step: Partitioned, c: BackendConfig) -> Partitioned:
+    """If the host cannot launch the parts fast enough, even in bundles, the step is one launch."""
+    if not c.target.launches_overlap_work or keeps_device_busy(step.parts, c.costs):
+        return step
+    parts = None
+    if not step.placement.is_planned:
+        parts = bundled(step.parts, step.step.outputs, c.costs, fenced=c.has_budget)
+    return step.with_parts(parts or split(step.step, c.costs, may_split=False, has_budget=False))
+
+
+def _donate(step: Partitioned, c: BackendConfig) -> Partitioned:
+    donated = c.boundary.donated
+    return step.with_parts(with_donations(step.parts, step.step, donated, step.placement, c.target))
+
+
+# Each pass takes the step so far, `s`, and its config, `c`.
+OUTLINE = Group[Optimised, Config](
+    "outline",
+    {
+        "custom_rules": lambda s, _: settle_custom_rules(s.graph),
+        "repeats": lambda s, c: outline(s.graph, c.costs),
+        "softmaxes": lambda s, c: join_softmaxes(s.graph, c.target),
+        "products": lambda s, c: s if c.target.needs_cpu_forms else put_batch_axes_first(s.graph),
+    },
+    when=lambda c: c.final,
+)
+OPT_A = Group[Optimised, Config](
+    "opt_a",
+    {
+        "specialise": lambda s, _: specialise_constants(s.graph),
+        "simplify": lambda s, _: simplify(s.graph),
+        "prune": lambda s, _: prune(s.graph),
+    },
+    to_fixpoint=True,
+)
+RECOMPUTE = Group[Optimised, Config]("recompute", {"plan": _plan}, when=lambda c: c.final)
+EXPAND = Group[Optimised, Config](
+    "expand", {"j": lambda s, c: expand_innermost(s.graph, c.planner.differentiator)}
+)
+OPT_B = Group[Optimised, Config](
+    "opt_b",
+    {
+        "finalise": lambda s, _: finalise(s.graph),
+        "prune": lambda s, _: prune(s.graph),
+        "open_calls": lambda s, _: open_lone_calls(s.graph),
+        "plan_slices": _plan_slices,
+        "chunk": _chunk,
+        "lift_closures": lambda s, _: lift_closures(s.graph),
+    },
+)
+GROUP = Group[Optimised, Config](
+    "group",
+    {
+        "narrow_results": lambda s, _: narrow_results(s.graph),
+        "updates": lambda s, _: group_updates(s.graph),
+        "specialise": lambda s, _: specialise_constants(s.graph),
+    },
+)
+PARALLEL = Group[Optimised, Config]("parallel", {"distribute": _distribute})
+BUFFERS = Group[Optimised, BackendConfig](
+    "buffers", {"fence_long_chains": _fence_long_chains, "own_results": _own_results}
+)
+PARTITION = Group[Partitioned, BackendConfig](
+    "partition",
+    {
+        "split": _split,
+        "drop_entry_fences": _drop_entry_fences,
+        "join": _join,
+        "bundle": _bundle,
+        "donate": _donate,
+    },
+)
+SEQUENCE = Group[Partitioned, BackendConfig](
+    "sequence",
+    {"fence_calls": lambda s, _: s.map_parts(lambda graph, _: fence_in_sequence(graph))},
+    when=lambda c: c.target.needs_strict_fences,
+)
+CPU = Group[Partitioned, BackendConfig](
+    "cpu",
+    {
+        "products": lambda s, _: s.map_parts(with_fast_products),
+        "convolutions": lambda s, _: s.map_parts(with_fast_convolutions),
+    },
+    when=lambda c: c.target.needs_cpu_forms,
+)
+VALIDATE = Group[Partitioned, BackendConfig]("validate", {"verify": lambda s, _: validate(s.graph)})
+
+
+def prepare(graph: Graph, config: Config) -> Optimised:
+    """The work that no plan for memory changes."""
+    return run([OUTLINE, OPT_A], Optimised(graph), config)
+
+
+def differentiate(prepared: Optimised, config: Config) -> Optimised:
+    """Plan and expand one level of `J` at a time. The result can be differentiated again."""
+    step = prepared
+    while ops.J in step.graph.features:
+        step = run([RECOMPUTE, EXPAND], step, config)
+        step = run([OUTLINE, OPT_A] if ops.J in step.graph.features else [OPT_A], step, config)
+    return step
+
+
+def optimise(prepared: Optimised, config: Config) -> Optimised:
+    return run([OPT_B, GROUP, PARALLEL], differentiate(prepared, config), config)
+
+
+def partition(optimised: Optimised, config: BackendConfig) -> Partitioned:
+    """The graphs that XLA is given."""
+    step = run([BUFFERS], optimised, config)
+    placement = Placement.of(step.graph, config.boundary, step.shardings)
+    whole = Partitioned(step.graph, step.stages, step.graph, placement)
+    return run([PARTITION, SEQUENCE, CPU, VALIDATE], whole, config)

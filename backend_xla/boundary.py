@@ -1,0 +1,54 @@
+"""What the caller asks of a step's arguments and results."""
+
+import operator
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax.sharding import Mesh, Sharding
+
+from anfgrad.backend_xla.absent import is_absent
+from anfgrad.backend_xla.device import default_device
+from anfgrad.backend_xla.shardings import committed_sharding
+from anfgrad.ir.graph import Atom, Graph
+from anfgrad.ir.types import TOKEN, Type
+
+
+@dataclass(frozen=True)
+class Boundary:
+    """A sharding of None leaves the choice to the compiler."""
+
+    donated: Sequence[bool]
+    in_shardings: Sequence[Sharding | None]
+    result_types: Sequence[Type]
+    out_shardings: Sequence[Sharding | None]
+    options: dict[str, Any]  # XLA's.
+    settings: Hashable  # JAX's.
+    mesh: Mesh | None = None  # That of `parallel=`.
+    moved_to: Sharding | None = None  # That of `target=`, if the inputs are on another device.
+
+    def placed_inputs(self, graph: Graph) -> dict[Atom, Sharding | None]:
+        """The sharding of each of the graph's arguments and captured arrays."""
+        params = [param for param in graph.params if param.type is not TOKEN]
+        place: dict[Atom, Sharding | None] = dict(zip(params, self.in_shardings, strict=True))
+        place |= {array: committed_sharding(array.value) for array in graph.arrays}
+        if self.moved_to is not None:
+            return dict.fromkeys(place, self.moved_to)
+        if is_absent(self.device()):  # Then real arrays only stand for their shapes.
+            return {x: s if _is_on_absent_devices(s) else None for x, s in place.items()}
+        return place
+
+    def device(self) -> jax.Device:
+        if self.mesh is not None:
+            return self.mesh.local_devices[0]
+        given = (self.moved_to, *self.in_shardings, *self.out_shardings)
+        placed = [s for s in given if s is not None and hasattr(s, "addressable_devices")]
+        if not placed:
+            return default_device()
+        first = next(filter(_is_on_absent_devices, placed), placed[0])
+        return min(first.addressable_devices, key=operator.attrgetter("id"))
+
+
+def _is_on_absent_devices(sharding: Sharding | None) -> bool:
+    return any(map(is_absent, getattr(sharding, "device_set", ())))

@@ -1,0 +1,88 @@
+"""Compiles graphs with XLA: each distinct one once, and several at a time."""
+
+import os
+import weakref
+from collections.abc import Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax.sharding import Sharding
+
+from anfgrad.backend_xla.callbacks import OnManyDevices, WithNoHost
+from anfgrad.backend_xla.rewrites.cpu_convolutions import scratch_bytes
+from anfgrad.ir import progress
+from anfgrad.ir.evaluator import Evaluator, with_weak_type
+from anfgrad.ir.graph import Graph
+from anfgrad.ir.target import Target
+from anfgrad.ir.types import Type
+
+
+@dataclass(frozen=True)
+class ExecutableSpec:
+    """All that an executable depends on. Its first `donated` outputs overwrite its first inputs."""
+
+    graph: Graph
+    output_types: tuple[Type, ...]
+    donated: int
+    in_shardings: tuple[Sharding | None, ...]
+    out_shardings: tuple[Sharding | None, ...]
+    options: tuple[tuple[str, Any], ...]
+    settings: Hashable
+    target: Target
+    is_sharded: bool
+    is_absent: bool  # Whether its devices can only compile.
+
+
+class Executable:
+    def __init__(self, spec: ExecutableSpec, compiled: jax.stages.Compiled) -> None:
+        self.compiled, self.is_sharded = compiled, spec.is_sharded
+        memory = compiled.memory_analysis()
+        assert memory is not None
+        self.temporary_bytes: int = memory.temp_size_in_bytes
+        if spec.target.needs_cpu_forms and not spec.is_sharded:
+            self.temporary_bytes += scratch_bytes(spec.graph)
+        self.reused_bytes: int = memory.alias_size_in_bytes
+
+
+class ExecutableCache:
+    """The executables that a function's programs hold, for its next program to reuse."""
+
+    def __init__(self) -> None:
+        self._known: weakref.WeakValueDictionary[ExecutableSpec, Executable] = (
+            weakref.WeakValueDictionary()
+        )
+
+    def compile(self, specs: Sequence[ExecutableSpec]) -> list[Executable]:
+        found = {spec: self._known.get(spec) for spec in specs}
+        missing = [spec for spec, executable in found.items() if executable is None]
+        missing.sort(key=lambda spec: -spec.graph.node_count)
+        progress.note(f"XLA, {len(missing)} of {len(found)} executables to compile")
+        # XLA releases the GIL, so it compiles one graph while the next is lowered.
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            jobs = [
+                pool.submit(_lower(spec).compile, dict(spec.options) or None) for spec in missing
+            ]
+        for spec, job in zip(missing, jobs, strict=True):
+            found[spec] = self._known[spec] = Executable(spec, job.result())
+        return [executable for spec in specs if (executable := found[spec])]
+
+
+def _lower(spec: ExecutableSpec) -> jax.stages.Lowered:
+    evaluator = OnManyDevices() if spec.is_sharded else Evaluator()
+    if spec.is_absent:
+        evaluator = WithNoHost(spec.is_sharded)
+
+    def run(*args: jax.Array) -> list[jax.Array]:
+        return list(map(with_weak_type, evaluator.run(spec.graph, args), spec.output_types))
+
+    run.__name__ = spec.graph.name
+    # Not `keep_unused`: with it, JAX 0.11 never frees the executable. Every input is read anyway.
+    jitted = jax.jit(
+        run,
+        donate_argnums=range(spec.donated),
+        in_shardings=spec.in_shardings,
+        out_shardings=list(spec.out_shardings),
+    )
+    return jitted.lower(*spec.graph.param_types)

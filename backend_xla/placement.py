@@ -1,0 +1,44 @@
+"""Where each value lies while it passes between a step's launches."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Self
+
+import jax
+from jax.sharding import Sharding
+
+from anfgrad.backend_xla.boundary import Boundary
+from anfgrad.backend_xla.partition import Part
+from anfgrad.backend_xla.shardings import device_count
+from anfgrad.ir.graph import Atom, Graph
+
+
+@dataclass(frozen=True)
+class Placement:
+    shardings: Mapping[Atom, Sharding | None]
+    # On one device, that of the committed arguments, which all other values follow.
+    default: Sharding | None
+    is_on_one_device: bool
+    is_planned: bool  # Whether `parallel=` has chosen a sharding for every value.
+    # Several launches need a known place for each value, or XLA's choice would have to be moved.
+    may_split: bool
+
+    @classmethod
+    def of(cls, step: Graph, boundary: Boundary, planned: Mapping[Atom, Sharding]) -> Self:
+        inputs = boundary.placed_inputs(step)
+        given = {sharding for sharding in inputs.values() if sharding is not None}
+        on_one_device = not planned and [getattr(s, "num_devices", 0) for s in given] in ([], [1])
+        default = next(iter(given), boundary.moved_to) if on_one_device else None
+        asked = {x: s for x, s in zip(step.outputs, boundary.out_shardings, strict=True) if s}
+        may_split = bool(planned) or (on_one_device and not asked)
+        return cls(
+            {**(planned or inputs), **asked}, default, on_one_device, bool(planned), may_split
+        )
+
+    def of_each(self, atoms: Iterable[Atom]) -> tuple[Sharding | None, ...]:
+        return tuple(self.shardings.get(atom) or self.default for atom in atoms)
+
+    def is_sharded(self, part: Part) -> bool:
+        """Whether the part runs on more than one device."""
+        counts = map(device_count, self.of_each((*part.inputs, *part.outputs)))
+        return max([jax.sharding.get_abstract_mesh().size, *counts]) > 1

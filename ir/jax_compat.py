@@ -1,0 +1,150 @@
+"""All that differs between JAX versions, or leans on what JAX does not promise.
+
+`tests/ir/test_jax_compat.py` checks each fact against the JAX that is installed. The names and
+parameters of array primitives are the exception: each rule reads its own, and is tested by value.
+"""
+
+import functools
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
+from types import CodeType
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import io_callback
+from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive
+from jax.extend.random import threefry2x32_p
+from jax.extend.source_info_util import NameStack
+
+# JAX does not export these classes.
+Traceback: TypeAlias = Any
+EquationContext: TypeAlias = Any
+Effect: TypeAlias = Hashable
+
+Params: TypeAlias = Mapping[str, Any]
+
+# Equations and their programs.
+
+JIT, CLOSED_CALL, CHECKPOINT = "jit", "closed_call", "remat2"
+CUSTOM_JVP, CUSTOM_VJP = "custom_jvp_call", "custom_vjp_call"
+# These stay opaque in our IR, though each holds a program that may have loops and barriers.
+WITH_A_PROGRAM = frozenset({CHECKPOINT, "shard_map", "custom_linear_solve", "call_hi_primitive"})
+DEBUG_CALLBACKS = frozenset({"debug_print", "debug_callback"})
+CALLBACKS = DEBUG_CALLBACKS | {"io_callback", "pure_callback"}
+# These give another result on every run, though JAX lists no effect for them.
+UNREPEATABLE = frozenset({"rng_uniform"})
+
+
+def opened(program: Jaxpr | ClosedJaxpr) -> tuple[Jaxpr, Sequence[Any]]:
+    """A jaxpr and its constants. Which parameters are closed differs by primitive and version."""
+    jaxpr: Any = getattr(program, "jaxpr", program)
+    return jaxpr, getattr(program, "consts", ())
+
+
+def defining_file(program: ClosedJaxpr) -> str:
+    """The file of the function that was traced."""
+    return program.jaxpr.debug_info.func_filename or "<string>"
+
+
+def scan_counts(params: Params) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried."""
+    if "ft_in" in params:  # From JAX 0.11.
+        consts, carries, _ = map(len, params["ft_in"].unpack())
+        return consts, carries
+    return params["num_consts"], params["num_carry"]
+
+
+def bind(primitive: Primitive, params: Params, args: Iterable[Any]) -> list[Any]:
+    """Apply a primitive with the parameters that an equation of it has."""
+    results = primitive.bind(*args, **primitive.get_bind_params(params))
+    return list(results) if primitive.multiple_results else [results]
+
+
+def result_types(primitive: Primitive, params: Params, types: Iterable[Any]) -> list[Any]:
+    results, _ = primitive.abstract_eval(*types, **params)
+    return list(results) if primitive.multiple_results else [results]
+
+
+def with_weakness(value: jax.Array, is_weak: bool) -> jax.Array:
+    return lax.convert_element_type_p.bind(  # type: ignore[no-any-return]
+        value, new_dtype=jax.typeof(value).dtype, weak_type=is_weak, sharding=None
+    )
+
+
+def cache_anchor() -> Jaxpr:
+    """A parameter that makes JAX forget an equation's other parameters once it is dropped.
+
+    JAX caches result types by a primitive's parameters, and so would keep them alive. It evicts an
+    entry when a jaxpr among them dies.
+    """
+    return _empty_jaxpr().replace()  # type: ignore[no-any-return]
+
+
+@functools.cache
+def _empty_jaxpr() -> Jaxpr:
+    return jax.make_jaxpr(lambda: None)().jaxpr
+
+
+# Effects. `scan`, `cond` and `while` reject an effect class that they do not know, so our nodes
+# borrow those of JAX's callbacks.
+
+
+def _effect_of(action: Callable[[], object]) -> Effect:
+    (effect,) = jax.make_jaxpr(action)().effects
+    return effect
+
+
+@functools.cache
+def debug_effect(*, ordered: bool) -> Effect:
+    return _effect_of(lambda: jax.debug.print("", ordered=ordered))
+
+
+@functools.cache
+def io_effect(*, ordered: bool) -> Effect:
+    return _effect_of(lambda: io_callback(print, None, ordered=ordered))
+
+
+def only_names_an_axis(effect: Effect) -> bool:
+    """Such an effect exists for JAX's type checker, and orders nothing."""
+    return type(effect).__name__ == "NamedAxisEffect"
+
+
+# Source information.
+
+
+def frames(traceback: Traceback, wanted: Callable[[str], bool]) -> Iterator[tuple[CodeType, int]]:
+    """The code and the line of each frame in a `wanted` file, innermost first."""
+    for code, offset in zip(*traceback.raw_frames(), strict=True):
+        if wanted(code.co_filename):
+            yield code, traceback.code_addr2line(code, offset)
+
+
+def take_scopes(stack: NameStack, names: Container[str]) -> tuple[list[str], NameStack]:
+    """The scopes in `stack` that have one of these names, outermost first, and what is left."""
+    found = [entry.name for entry in stack.stack if entry.name in names]
+    rest = NameStack(tuple(e for e in stack.stack if e.name not in names)) if found else stack
+    return found, rest
+
+
+def is_transposed(stack: NameStack) -> bool:
+    """Whether JAX's own reverse mode made the equation, in its backward pass."""
+    transforms = {entry.name for entry in stack.stack if type(entry).__name__ == "Transform"}
+    return {"jvp", "transpose"} <= transforms
+
+
+# Random bits.
+
+
+def hashes_positions(key_dtype: object) -> bool:
+    """Whether each element of a draw is a hash of the key and of its position, and no more."""
+    is_threefry = key_dtype == jax.random.key_dtype("threefry2x32")
+    return bool(is_threefry and jax.threefry_partitionable.value)
+
+
+def threefry_bits(keys: jax.Array, positions: jax.Array) -> jax.Array:
+    """The 32 bits at each flat position of a draw. The axes of `keys` lead those of `positions`."""
+    words, shape = jax.random.key_data(keys), positions.shape
+    key = [lax.broadcast_in_dim(words[..., i], shape, range(keys.ndim)) for i in (0, 1)]
+    high, low = threefry2x32_p.bind(*key, jnp.zeros_like(positions), positions)
+    return high ^ low  # type: ignore[no-any-return]

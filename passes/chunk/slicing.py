@@ -1,0 +1,49 @@
+"""Along which of a primitive's axes the loop can run it in slices, and its op for one slice."""
+
+from collections.abc import Callable
+
+from anfgrad.ir import ops
+from anfgrad.ir.analysis.axis_flow import CUMULATIVE, AxisFlow, Kind, axis_flows
+from anfgrad.ir.families import ELEMENTWISE, REDUCTIONS
+from anfgrad.ir.graph import Node
+from anfgrad.ir.types import is_distributed
+from anfgrad.passes.chunk.random_bits import can_draw_in_slices
+
+# The parameter that spells out the result's shape.
+_SHAPE_PARAM = {
+    "broadcast_in_dim": "shape",
+    "iota": "shape",
+    "reshape": "new_sizes",
+    "slice": "limit_indices",
+}
+_ALONG_ANY_AXIS = (ELEMENTWISE | REDUCTIONS | CUMULATIVE).union(
+    _SHAPE_PARAM,
+    ("transpose", "squeeze", "split", "concatenate", "pad", "rev"),
+    ("bitcast_convert_type", "dot_general"),
+)
+# These run in slices of their examples, and not of a kernel's features or of a table's rows.
+_ALONG_SOME_AXES: dict[str, Callable[[Node, AxisFlow], bool]] = {
+    "conv_general_dilated": lambda _, flow: flow.inputs[0] is not None,
+    "gather": lambda _, flow: flow.inputs[1] is not None,
+    "scatter-add": lambda _, flow: None not in flow.inputs,
+    "random_bits": lambda node, _: can_draw_in_slices(node),
+}
+
+
+def sliceable_flows(node: Node) -> list[AxisFlow]:
+    if any(is_distributed(atom.type) for atom in (*node.inputs, *node.outputs)):
+        return []
+    flows = (flow for flow in axis_flows(node) if flow.kind is not Kind.MIXED)
+    if allows := _ALONG_SOME_AXES.get(node.op.name):
+        return [flow for flow in flows if allows(node, flow)]
+    return list(flows) if node.op.name in _ALONG_ANY_AXIS else []
+
+
+def sliced_op(op: ops.Prim, flow: AxisFlow, length: int) -> ops.Prim:
+    """`op` for slices of this length."""
+    param = _SHAPE_PARAM.get(op.name)
+    if param is None or flow.output is None:
+        return op
+    shape = list(op.params[param])
+    shape[flow.output] = length
+    return op.with_params(**{param: tuple(shape)})

@@ -4,18 +4,25 @@ import argparse
 import json
 import os
 import platform
-from collections.abc import Collection
-from dataclasses import dataclass, field
+import re
+import subprocess
+import sys
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from importlib import metadata
 from inspect import signature
 from pathlib import Path
+from statistics import geometric_mean
 from typing import Any
 
 import jax
+import numpy as np
 
-from benchmarks.measure import in_fresh_process
+from benchmarks.measure import Row, in_fresh_process
 from benchmarks.workloads import LARGE_WORKLOADS, WORKLOADS, Workload, in_bfloat16
 
-Row = dict[str, Any]
+LIBRARIES = ["jax", "optax", "flax", "equinox", "torch"]
 _BUILDERS = WORKLOADS | LARGE_WORKLOADS
 
 
@@ -31,6 +38,9 @@ class Case:
         """The workload's keyword arguments: its defaults, with those settings that it takes."""
         parameters = signature(_BUILDERS[self.name]).parameters
         return {name: self.settings.get(name, parameters[name].default) for name in parameters}
+
+    def changed(self, **settings: Any) -> "Case":
+        return replace(self, settings=self.settings | settings)
 
     def build(self) -> Workload:
         workload = _BUILDERS[self.name](**self.options())
@@ -56,7 +66,7 @@ def size_setting(text: str) -> tuple[str, int]:
 
 
 class Command(argparse.ArgumentParser):
-    """A benchmark's command line. Every benchmark takes --json."""
+    """A benchmark's command line. Every benchmark takes --json and --markdown."""
 
     def __init__(self, module: str, description: str | None) -> None:
         super().__init__(
@@ -65,10 +75,24 @@ class Command(argparse.ArgumentParser):
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
         self.add_argument("--json", type=output_file, metavar="FILE", help="also write JSON")
+        self.add_argument("--markdown", type=output_file, metavar="FILE", help="and Markdown")
 
-    def add_rounds(self) -> None:
+    def add_rounds(self, default: int = 9) -> None:
         self.add_argument(
-            "--rounds", type=positive, default=9, help="timings of each (default: %(default)s)"
+            "--rounds",
+            type=positive,
+            default=default,
+            help="timings of each (default: %(default)s)",
+        )
+
+    def add_variants(self, names: list[str], default: list[str] | None = None) -> None:
+        shown = " ".join(default) if default else "all that apply"
+        self.add_argument(
+            "--variants",
+            nargs="+",
+            choices=names,
+            default=default or names,
+            help=f"default: {shown}",
         )
 
     def add_workloads(self, names: Collection[str]) -> None:
@@ -104,47 +128,88 @@ class Command(argparse.ArgumentParser):
         return cases
 
 
+def processor() -> str:
+    info = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
+    name = re.search(r"model name\s*: (.*)", info)
+    vectors = [flag for flag in ("avx2", "avx512f", "sve") if flag in info.split()]
+    return ", ".join([name[1] if name else platform.processor(), *vectors])
+
+
+def commit() -> str | None:
+    command = ["git", "-C", str(Path(__file__).parent), "describe", "--always", "--dirty"]
+    try:
+        return subprocess.run(command, capture_output=True, text=True).stdout.strip() or None
+    except FileNotFoundError:
+        return None
+
+
 def machine() -> Row:
-    return {
-        "jax": jax.__version__,
+    versions = {}
+    for name in LIBRARIES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions | {
         "python": platform.python_version(),
+        "commit": commit(),
         "device": jax.devices()[0].device_kind,
+        "processor": processor(),
         "architecture": platform.machine(),
         "cores": os.cpu_count(),
     }
 
 
 def cell_text(value: Any) -> str:
-    if isinstance(value, float):
-        return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:#.4g}"
+    """Three significant digits, which is all that a timing has."""
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, int | float):
+        whole = isinstance(value, int) or abs(value) >= 99.95
+        return f"{value:,.0f}" if whole else f"{value:#.3g}"
     return "-" if value is None else str(value)
+
+
+def cells(rows: list[Row]) -> list[list[str]]:
+    """The heading, and then each row."""
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    return [columns, *([cell_text(row.get(column)) for column in columns] for row in rows)]
+
+
+def markdown(rows: list[Row]) -> str:
+    heading, *body = (f"| {' | '.join(line)} |\n" for line in cells(rows))
+    return "".join([heading, "|---" * len(cells(rows)[0]) + "|\n", *body])
 
 
 class Report:
     """Named tables. Each is printed, and saved, as soon as it is known: a full run is long."""
 
     def __init__(self, options: argparse.Namespace) -> None:
-        self.json_file = options.json
-        self.content = {"machine": in_fresh_process(machine), "options": vars(options)}
-        print(", ".join(f"{name} {value}" for name, value in self.content["machine"].items()))
+        self.options, self.machine = options, in_fresh_process(machine)
+        self.tables: dict[str, list[Row]] = {}
+        print(", ".join(f"{name} {value}" for name, value in self.machine.items()))
 
     def table(self, title: str, rows: list[Row]) -> None:
         if not rows:
             return
-        columns = list(dict.fromkeys(column for row in rows for column in row))
-        lines = [columns, *([cell_text(row.get(column)) for column in columns] for row in rows)]
-        widths = [max(map(len, cells)) for cells in zip(*lines)]
-        aligns = [str.ljust if isinstance(rows[0].get(c), str) else str.rjust for c in columns]
+        lines = cells(rows)
+        widths = [max(map(len, column)) for column in zip(*lines)]
+        aligns = [str.ljust if isinstance(rows[0].get(c), str) else str.rjust for c in lines[0]]
         print(f"\n{title}")
         for line in lines:
-            cells = (align(cell, width) for align, cell, width in zip(aligns, line, widths))
-            print("  " + "  ".join(cells).rstrip(), flush=True)
+            padded = (align(cell, width) for align, cell, width in zip(aligns, line, widths))
+            print("  " + "  ".join(padded).rstrip(), flush=True)
         self.save(title, rows)
 
     def save(self, title: str, rows: list[Row]) -> None:
-        self.content[title] = rows
-        if self.json_file:
-            self.json_file.write_text(json.dumps(self.content, indent=2, default=str) + "\n")
+        self.tables[title] = rows
+        if file := self.options.json:
+            content = {"machine": self.machine, "options": vars(self.options)} | self.tables
+            file.write_text(json.dumps(content, indent=2, default=str) + "\n")
+        if file := self.options.markdown:
+            tables = {"machine": [self.machine]} | self.tables
+            file.write_text("\n".join(f"## {t}\n\n{markdown(r)}" for t, r in tables.items() if r))
+
+    def has_failures(self) -> bool:
+        return any("failed" in row for rows in self.tables.values() for row in rows)
 
 
 def target(name: str, value: float, *, at_most: float | None = None, at_least: float = 0) -> Row:
@@ -152,3 +217,20 @@ def target(name: str, value: float, *, at_most: float | None = None, at_least: f
     bound = f"at least {at_least:g}" if at_most is None else f"at most {at_most:g}"
     met = value >= at_least if at_most is None else value <= at_most
     return {"quantity": name, "measured": value, "target": bound, "met": met}
+
+
+def same_loss(name: str, losses: Iterable[float], tolerance: float = 1e-3) -> Row:
+    """The target that contenders train alike, without which their times cannot be compared."""
+    values = np.array(list(losses))
+    error = float(np.ptp(values) / np.abs(values).max())
+    return target(f"{name}: difference in the third loss", error, at_most=tolerance)
+
+
+def with_geometric_mean(rows: list[Row], columns: list[str], over: Collection[str]) -> list[Row]:
+    """Adds a row for the workloads in `over`. A column that one of them lacks has no mean."""
+    counted = [row for row in rows if row["workload"] in over]
+    if len(counted) < 2:
+        return rows
+    complete = [column for column in columns if all(row.get(column) for row in counted)]
+    means = {column: geometric_mean(row[column] for row in counted) for column in complete}
+    return [*rows, {"workload": f"geometric mean of {len(counted)}"} | means]

@@ -1,7 +1,8 @@
 """Python control flow against handwritten lax, and loop gradients against Equinox's.
 
 Both loop gradients keep the same number of checkpoints, and learn the trip count at run time.
-Memory is XLA's own analysis of the compiled gradient, which the trip count does not enter.
+Memory is the growth of resident memory in a call, with a fresh process for each trip count. These
+functions have no state to donate.
 """
 
 from collections.abc import Callable
@@ -15,8 +16,8 @@ from jax import lax
 
 import anfgrad as ag
 from anfgrad.ad.while_loop import CHECKPOINTS
-from benchmarks.command import Command, Report, positive, target
-from benchmarks.measure import median_seconds
+from benchmarks.command import Command, Report, Row, positive, target
+from benchmarks.measure import in_fresh_process, mebibytes, median_seconds, resident_growth
 
 
 def relax(x: jax.Array, w: jax.Array) -> jax.Array:
@@ -47,6 +48,29 @@ def lax_while(w: jax.Array, trips: jax.Array, loop: Callable = lax.while_loop) -
     return loop(lambda c: c[1] < trips, lambda c: (relax(c[0], w), c[1] + 1), start)[0].sum()
 
 
+def gradient(variant: str) -> Callable[[jax.Array, jax.Array], jax.Array]:
+    if variant == "anfgrad":
+        return ag.compile(ag.grad(python_while))
+    checkpointed = partial(eqxi.while_loop, kind="checkpointed", checkpoints=CHECKPOINTS)
+    return jax.jit(jax.grad(partial(lax_while, loop=checkpointed)))
+
+
+def weights(floats: int) -> jax.Array:
+    return jax.random.normal(jax.random.key(1), (floats,))
+
+
+def gradient_mib(floats: int, trips: int) -> float | None:
+    function, w = gradient("anfgrad"), weights(floats)
+    # Compiled on one trip, so that memory which a long call takes and keeps is counted too.
+    jax.block_until_ready(function(w, jnp.int32(1)))
+    return mebibytes(resident_growth(partial(function, w, jnp.int32(trips))))
+
+
+def memory_target(few: float, many: float) -> Row:
+    """Resident memory moves by a few MiB between processes, so a ratio would be noise."""
+    return target("MiB more for the gradient at 10x the trips", many - few, at_most=8)
+
+
 def main(argv: list[str] | None = None) -> None:
     command = Command("benchmarks.control_flow", __doc__)
     command.add_rounds()
@@ -56,11 +80,9 @@ def main(argv: list[str] | None = None) -> None:
     report = Report(options)
 
     square = jax.random.normal(jax.random.key(0), (256, 256)) / 16
-    w = jax.random.normal(jax.random.key(1), (options.floats,))
+    w = weights(options.floats)
     trips, more_trips = jnp.int32(options.trips), jnp.int32(10 * options.trips)
-    checkpointed = partial(eqxi.while_loop, kind="checkpointed", checkpoints=CHECKPOINTS)
-    ours = ag.compile(ag.grad(python_while))
-    equinox = jax.jit(jax.grad(partial(lax_while, loop=checkpointed)))
+    ours, equinox = gradient("anfgrad"), gradient("equinox")
     pairs = {
         "if": (ag.compile(python_if), jax.jit(lax_if), (square, square)),
         "while": (ag.compile(python_while), jax.jit(lax_while), (w, trips)),
@@ -79,14 +101,17 @@ def main(argv: list[str] | None = None) -> None:
         return seconds[name] / seconds[f"{name} baseline"]
 
     growth = seconds["gradient, 10x the trips"] / seconds["gradient"]
-    memory = ours.explain(w, more_trips).peak_bytes / ours.explain(w, trips).peak_bytes
     targets = [
         target("time of if / lax.cond", against_baseline("if"), at_most=1.05),
         target("time of while / lax.while_loop", against_baseline("while"), at_most=1.05),
         target("time of gradient / Equinox", against_baseline("gradient"), at_most=1.1),
         target("time of gradient at 10x the trips", growth, at_most=15),
-        target("memory of gradient at 10x the trips", memory, at_most=1),
     ]
+    counts = options.trips, 10 * options.trips
+    memory = [in_fresh_process(gradient_mib, options.floats, count) for count in counts]
+    if None not in memory:
+        report.table("memory", [{"trips": n, "working MiB": x} for n, x in zip(counts, memory)])
+        targets.append(memory_target(*memory))
     report.table("targets", targets)
 
 

@@ -11,6 +11,9 @@ Weights and optimizer state are donated, and working memory is the peak less the
 GPU, it compiles for an absent H100, and all figures are compile-time ones. With the device at hand,
 it adds the step time, the share of the peak matmul rate (MFU) and the measured peak. Each row has a
 fresh process, and the device, to itself.
+
+The peak of a step with several launches is anfgrad's own sum of XLA's figures for them. Only the
+measured peak is independent of that.
 """
 
 import dataclasses
@@ -31,14 +34,27 @@ from anfgrad.backend_xla.absent import device_for, is_absent
 from anfgrad.backend_xla.targets import target_named, target_of
 from benchmarks.census import census
 from benchmarks.command import Case, Command, Report, Row, positive, target
-from benchmarks.measure import MIB, in_fresh_process, measure_alone
-from benchmarks.variants import KEEP_BARRIERS, OPTIMIZER, JaxTrainer, train_step, tree_bytes
-from benchmarks.workloads import plain, shapes_of
+from benchmarks.measure import MIB, failure, in_fresh_process, measure_alone
+from benchmarks.variants import (
+    JAX_VARIANTS,
+    OPTIMIZER,
+    JaxTrainer,
+    anfgrad_step,
+    argument_shapes,
+    jax_step,
+    tree_bytes,
+)
+from benchmarks.workloads import shapes_of
 
 NAMES = ["gpt2", "gpt_deep", "resnet", "lstm", "llama_1b"]
 # Every workload's first pair runs before any later one, in case time runs out.
 PAIRS = [("jit", "anfgrad"), ("checkpoint", "budgeted"), ("scan", "torch_compile")]
 VARIANTS = [variant for pair in PAIRS for variant in pair]
+BASELINES = {
+    "jit": JAX_VARIANTS["plain"],
+    "checkpoint": JAX_VARIANTS["checkpoint"],
+    "scan": JAX_VARIANTS["scan_checkpoint"],
+}
 IN_BFLOAT16 = {"gpt2", "llama_1b"}
 OPTIMIZERS = {
     "llama_1b": optax.chain(
@@ -46,11 +62,15 @@ OPTIMIZERS = {
         optax.adamw(optax.warmup_cosine_decay_schedule(1e-4, 1e-3, 10, 1000), weight_decay=0.1),
     )
 }
-DONATED = (0, 1)
 # The most that a variant of ours may take of each column, as a share of its rival's.
 LIMITS = {
     ("anfgrad", "jit"): {"working MiB": 1.05, "moved GiB": 1.05, "kernels": 1.15, "step ms": 1.0},
-    ("budgeted", "checkpoint"): {"working MiB": 1.0, "moved GiB": 1.0, "kernels": 1.25},
+    ("budgeted", "checkpoint"): {
+        "working MiB": 1.0,
+        "moved GiB": 1.0,
+        "kernels": 1.25,
+        "measured peak MiB": 1.05,
+    },
 }
 
 
@@ -71,10 +91,9 @@ def arguments(case: Case, device: jax.Device, optimizer: optax.GradientTransform
         with jax.default_device(device):
             loss, params, batch = case.build()
             return loss, jax.device_put((params, optimizer.init(params), batch), device)
-    loss, params, batch = shapes_of(case.build)
-    there = jax.sharding.SingleDeviceSharding(device)
-    shapes = params, jax.eval_shape(optimizer.init, params), batch
-    return loss, jax.tree.map(lambda shape: shape.update(sharding=there), shapes)
+    workload, there = shapes_of(case.build), jax.sharding.SingleDeviceSharding(device)
+    shapes = argument_shapes(workload, optimizer)
+    return workload.loss, jax.tree.map(lambda shape: shape.update(sharding=there), shapes)
 
 
 def measure(case: Case, variant: str, name: str | None, budget: int | None, rounds: int) -> Row:
@@ -83,25 +102,23 @@ def measure(case: Case, variant: str, name: str | None, budget: int | None, roun
 
         measured = measure_alone(TorchTrainer(case, compiled=True), rounds)
         return {"compile s": measured.first_step_seconds} | timings(measured.row())
-    if variant == "scan":
-        case = dataclasses.replace(case, settings=case.settings | {"scan": True})
+    if variant in BASELINES:
+        case = BASELINES[variant].rewritten(case)
     device, optimizer = device_named(name), OPTIMIZERS.get(case.name, OPTIMIZER)
     loss, args = arguments(case, device, optimizer)
     start, row = time.perf_counter(), {}
     if variant in ("anfgrad", "budgeted"):
-        step = train_step(loss, ag.value_and_grad, optimizer)
-        step = ag.compile(step, donate_argnums=DONATED, memory_budget=budget)
+        step = anfgrad_step(loss, optimizer, memory_budget=budget)
         report = step.explain(*args)
         seconds = time.perf_counter() - start
-        launches, peak, waits = report.launches, report.peak_bytes, report.host_waits
+        launches, waits = report.launches, report.host_waits
+        # XLA knows each launch, but only the plan knows what is held between them.
+        peak = max(report.peak_bytes, *map(peak_bytes, set(launches)))
         if variant == "anfgrad":
             rate = target_of(device).matmul_rate(jnp.bfloat16 if case.bfloat16 else jnp.float32)
             row["ms at peak rate"] = 1e3 * report.model_flops / rate
     else:
-        wrap = plain if variant == "jit" else partial(jax.checkpoint, prevent_cse=variant != "scan")
-        step = train_step(partial(loss, wrap=wrap), jax.value_and_grad, optimizer)
-        options = KEEP_BARRIERS if device.platform == "cpu" else None
-        step = jax.jit(step, donate_argnums=DONATED, compiler_options=options)
+        step = jax_step(loss, BASELINES[variant], optimizer, platform=device.platform)
         step = step.lower(*args).compile()
         seconds = time.perf_counter() - start
         launches, peak, waits = [step], peak_bytes(step), 0
@@ -134,7 +151,7 @@ def timings(row: Row) -> Row:
 def applies(variant: str, case: Case, is_present: bool) -> bool:
     if variant == "torch_compile":
         return is_present and case.name.startswith("gpt") and find_spec("torch") is not None
-    return variant != "scan" or "scan" in case.options()
+    return variant not in BASELINES or BASELINES[variant].applies(case)
 
 
 def table(rows: dict[str, Row]) -> list[Row]:
@@ -174,7 +191,7 @@ def main(argv: list[str] | None = None) -> None:
     command.add_rounds()
     add = command.add_argument
     add("--target", help="such as a100-80gb, or cpu (default: the GPU that is here, or else h100)")
-    add("--variants", nargs="+", choices=VARIANTS, default=VARIANTS, help="default: all")
+    command.add_variants(VARIANTS)
     add("--seconds", type=positive, help="stop after so long, and list the rows that are left")
     options = command.parse_args(argv)
     if "budgeted" in options.variants and "checkpoint" not in options.variants:
@@ -207,7 +224,7 @@ def main(argv: list[str] | None = None) -> None:
             rows[variant] = in_fresh_process(work, deadline=deadline)
         except Exception as error:  # One row that runs out of memory must not cost the rest.
             if time.monotonic() < deadline:
-                failed.append(which | {"error": f"{type(error).__name__}: {error}"[:500]})
+                failed.append(which | {"error": failure(error)})
                 report.save("failed", failed)
             else:
                 left.append(which)

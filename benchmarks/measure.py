@@ -10,13 +10,16 @@ import gc
 import math
 import os
 import re
+import resource
 import signal
 import sys
 import time
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Container
 from concurrent.futures import ProcessPoolExecutor, wait
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any, Protocol
@@ -26,6 +29,8 @@ import numpy as np
 
 import anfgrad as ag
 
+Row = dict[str, Any]
+
 MIB = 2**20
 SAMPLE_SECONDS = 0.2  # Short steps are repeated until one timing takes this long.
 MEMORY_SAMPLES = 3
@@ -33,8 +38,9 @@ M_TRIM_THRESHOLD = -1  # From glibc's malloc.h.
 
 
 class Trainer(Protocol):
+    """Takes steps that update their weights and state in place, so outputs need no room."""
+
     input_bytes: int
-    output_bytes: int
 
     def run(self, steps: int) -> float:
         """Takes steps, waits for the device, and returns the last loss."""
@@ -48,7 +54,7 @@ class Measurement:
     first_step_seconds: float
     third_loss: float  # Equal among contenders if they compute the same updates.
     steps_per_sample: int
-    input_and_output_bytes: int
+    input_bytes: int
     step_seconds: list[float] = field(default_factory=list)
     peak_bytes: int | None = None
 
@@ -58,9 +64,9 @@ class Measurement:
 
     @property
     def working_bytes(self) -> int | None:
-        return None if self.peak_bytes is None else self.peak_bytes - self.input_and_output_bytes
+        return None if self.peak_bytes is None else self.peak_bytes - self.input_bytes
 
-    def row(self) -> dict[str, float | None]:
+    def row(self) -> Row:
         """The spread is the interquartile range of the timings, as a share of their median."""
         low, high = np.percentile(self.step_seconds, [25, 75])
         return {
@@ -77,30 +83,44 @@ def mebibytes(size: int | None) -> float | None:
     return None if size is None else size / MIB
 
 
-def resident_peak(trainer: Trainer) -> int | None:
-    """The inputs plus the greatest growth of resident memory in a step, on Linux with glibc.
+def _status_bytes(name: str) -> int:
+    return 1024 * int(re.findall(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def high_water_bytes() -> int:
+    """The most resident memory that this process has had."""
+    if sys.platform == "linux":  # There, getrusage starts from the parent's figure.
+        return _status_bytes("VmHWM")
+    unit = 1 if sys.platform == "darwin" else 1024
+    return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def resident_growth(call: Callable[[], Any]) -> int | None:
+    """The greatest growth of resident memory in a call that is compiled, on Linux with glibc.
 
     This leaves the process's allocator slower, so time nothing afterwards.
     """
     if sys.platform != "linux":
         return None
 
-    def status(name: str) -> int:
-        return 1024 * int(re.findall(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-
     def growth() -> int:
         gc.collect()
         libc.malloc_trim(0)  # Or the step would reuse freed pages unseen.
         Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
-        before = status("VmRSS")
-        trainer.run(1)
-        return status("VmHWM") - before
+        before = _status_bytes("VmRSS")
+        jax.block_until_ready(call())
+        return high_water_bytes() - before
 
     # malloc_trim leaves the top of each thread's heap resident, which hides buffers of up to
     # 32 MiB. With this setting, free() gives that back, from the first of these steps on.
     libc = ctypes.CDLL(None)
     libc.mallopt(M_TRIM_THRESHOLD, 0)
-    return trainer.input_bytes + max(growth() for _ in range(MEMORY_SAMPLES))
+    return max(growth() for _ in range(MEMORY_SAMPLES))
+
+
+def resident_peak(trainer: Trainer) -> int | None:
+    growth = resident_growth(partial(trainer.run, 1))
+    return None if growth is None else trainer.input_bytes + growth
 
 
 def median_seconds(calls: dict[str, Callable[[], Any]], rounds: int) -> dict[str, float]:
@@ -141,58 +161,82 @@ def in_fresh_process(function: Callable[..., Any], *args: Any, deadline: float =
         return future.result()
 
 
-_trainer: Trainer  # The one contender of a worker process.
+def failure(error: Exception) -> str:
+    """One line, which fits in a table."""
+    return " ".join(f"{type(error).__name__}: {error}".replace("|", " ").split())[:300]
 
 
-def _seconds_per_step(steps: int) -> float:
+def _seconds_per_step(trainer: Trainer, steps: int) -> float:
     start = time.perf_counter()
-    _trainer.run(steps)
+    trainer.run(steps)
     return (time.perf_counter() - start) / steps
 
 
-def _start(make_trainer: Callable[[], Trainer]) -> Measurement | int:
-    global _trainer
-    _trainer = make_trainer()
-    try:
-        first_step = _seconds_per_step(1)
-    except ag.MemoryBudgetError as error:
-        return error.minimum_bytes
-    loss = _trainer.run(2)
-    steps = math.ceil(SAMPLE_SECONDS / _seconds_per_step(1))
-    resident = _trainer.input_bytes + _trainer.output_bytes
-    return Measurement(first_step, loss, steps, resident)
-
-
-def _peak_bytes() -> int | None:
-    return _trainer.peak_bytes()
+def _warm_up(trainer: Trainer, sample_seconds: float) -> Measurement:
+    first_step = _seconds_per_step(trainer, 1)
+    trainer.run(1)
+    start = time.perf_counter()
+    loss = trainer.run(1)
+    steps = math.ceil(sample_seconds / (time.perf_counter() - start))
+    return Measurement(first_step, loss, steps, trainer.input_bytes)
 
 
 def measure_alone(trainer: Trainer, rounds: int) -> Measurement:
     """In this process, for contenders that would not fit on the device together."""
-    measured = _start(lambda: trainer)
-    assert isinstance(measured, Measurement)
-    measured.step_seconds = [_seconds_per_step(measured.steps_per_sample) for _ in range(rounds)]
+    measured = _warm_up(trainer, SAMPLE_SECONDS)
+    steps = measured.steps_per_sample
+    measured.step_seconds = [_seconds_per_step(trainer, steps) for _ in range(rounds)]
     measured.peak_bytes = trainer.peak_bytes()
     return measured
 
 
-def race(
-    contenders: dict[str, Callable[[], Trainer]], rounds: int
-) -> tuple[dict[str, Measurement], dict[str, int]]:
-    """Each contender's measurement; and the minimum bytes of those whose budget was refused."""
-    measured, refused = {}, {}
+_trainers: dict[str, Trainer] = {}  # In a worker process, which keeps them between requests.
+
+
+def _start(name: str, make: Callable[[], Trainer], sample_seconds: float) -> Measurement | Row:
+    _trainers[name] = trainer = make()
+    try:
+        return _warm_up(trainer, sample_seconds)
+    except ag.MemoryBudgetError as error:
+        return {"refused: least MiB": mebibytes(error.minimum_bytes - trainer.input_bytes)}
+
+
+def _time(name: str, steps: int) -> float:
+    return _seconds_per_step(_trainers[name], steps)
+
+
+def _peak_bytes(name: str) -> int | None:
+    return _trainers.pop(name).peak_bytes()
+
+
+def race(contenders: dict[str, Callable[[], Trainer]], rounds: int) -> dict[str, Row]:
+    """Each contender's figures, or the least working memory that it would accept, or its error."""
+    outcomes: dict[str, Measurement | Row] = {}
     with ExitStack() as stack:
         processes = {name: stack.enter_context(fresh_process()) for name in contenders}
-        for name, make_trainer in contenders.items():
+        for name, make in contenders.items():
             print(f"starting {name}", file=sys.stderr)
-            outcome = processes[name].submit(_start, make_trainer).result()
-            (measured if isinstance(outcome, Measurement) else refused)[name] = outcome
-        order = list(measured)
+            try:
+                outcomes[name] = processes[name].submit(_start, name, make, SAMPLE_SECONDS).result()
+            except Exception as error:  # Such as no C++ compiler, which must not cost the rest.
+                traceback.print_exc()
+                outcomes[name] = {"failed": failure(error)}
+        running = [(name, x) for name, x in outcomes.items() if isinstance(x, Measurement)]
         for _ in range(rounds):
-            for name in order:
-                timing = processes[name].submit(_seconds_per_step, measured[name].steps_per_sample)
-                measured[name].step_seconds.append(timing.result())
-            order = order[1:] + order[:1]
-        for name in order:
-            measured[name].peak_bytes = processes[name].submit(_peak_bytes).result()
-    return measured, refused
+            for name, measured in running:
+                timing = processes[name].submit(_time, name, measured.steps_per_sample)
+                measured.step_seconds.append(timing.result())
+            running = running[1:] + running[:1]
+        for name, measured in running:
+            measured.peak_bytes = processes[name].submit(_peak_bytes, name).result()
+    return {name: x.row() if isinstance(x, Measurement) else x for name, x in outcomes.items()}
+
+
+def table(results: dict[str, Row]) -> list[Row]:
+    return [{"variant": name} | row for name, row in results.items()]
+
+
+def least(results: dict[str, Row], column: str, among: Container[str]) -> str | None:
+    """The contender with the least figure in a column, if any of them has one."""
+    names = [name for name in results if name in among and results[name].get(column) is not None]
+    return min(names, key=lambda name: results[name][column], default=None)

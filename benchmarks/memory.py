@@ -1,94 +1,158 @@
-"""Memory against time: a sweep of budgets beside plain JAX and `jax.checkpoint` on every block.
+"""Memory against time: a sweep of budgets, each beside the fastest JAX variant that fits in it.
 
-Nothing is donated. A budget is the arguments and outputs plus an allowance of working memory, and
-the sweep takes multiples of each workload's target allowance. On a CPU, the measured peak is the
-inputs plus the growth of resident memory during a warm step. A budget holds if that stays within
-it plus 10% and 8 MiB.
+`python -m benchmarks --help` lists the variants. All donate their weights and optimizer state, so a
+budget is the arguments plus an allowance of working memory. The sweep takes multiples of each
+workload's target allowance. On a CPU, working memory is the growth of resident memory during a warm
+step. A budget holds if the arguments and that growth stay within it plus 10% and 8 MiB.
 """
 
-from collections.abc import Iterator
+import math
+import sys
+from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.command import Case, Command, Report, Row, output_file, positive, target
-from benchmarks.measure import MIB, race
-from benchmarks.variants import anfgrad_trainer, jax_trainer
+from benchmarks import steps
+from benchmarks.command import (
+    Case,
+    Command,
+    Report,
+    Row,
+    output_file,
+    positive,
+    target,
+    with_geometric_mean,
+)
+from benchmarks.measure import MIB, least, race, table
+from benchmarks.variants import JAX_VARIANTS, anfgrad_trainer
 
 
 class Goal(NamedTuple):
     working_mib: int
     slowdown: float
+    multiples: Sequence[float] = (0.5, 1, 2)
 
 
 GOALS = {
     "gpt": Goal(110, 1.2),
-    "gpt_long": Goal(120, 1.4),
+    "gpt_long": Goal(120, 1.4, (1, 1.5, 2.5)),  # No plan fits in much less than the goal.
     "resnet": Goal(60, 1.2),
     "lstm": Goal(40, 1.4),
 }
-BASELINES = {"plain": ("jax.jit", "s"), "checkpoint": ("jax.checkpoint", "^")}  # Label, marker.
 
 
-def sweep(case: Case, allowances: list[float], rounds: int) -> list[Row]:
-    """A row for each baseline, for anfgrad with no budget, and for each allowance in MiB."""
+def sweep(case: Case, variants: Sequence[str], goal: Goal, rounds: int) -> dict[str, Row]:
+    """A row for each variant, and then for each allowance."""
+    allowances = [float(goal.working_mib * multiple) for multiple in goal.multiples]
     budgeted = {f"anfgrad {allowance:g} MiB": allowance for allowance in allowances}
-    contenders = {name: partial(jax_trainer, case, name) for name in BASELINES}
-    contenders["anfgrad"] = partial(anfgrad_trainer, case)
+    contenders = steps.contenders(case, ["anfgrad", "plain", *variants])
     for name, allowance in budgeted.items():
         contenders[name] = partial(anfgrad_trainer, case, int(allowance * MIB))
-    measured, refused = race(contenders, rounds)
-
-    resident_mib = measured["plain"].input_and_output_bytes / MIB
-    rows = []
-    for name in contenders:
-        row: Row = {"variant": name}
-        if name in budgeted:
-            row |= {"allowance MiB": budgeted[name], "budget MiB": resident_mib + budgeted[name]}
-        if name in refused:
-            row["refused: least budget MiB"] = refused[name] / MIB
-        else:
-            row |= measured[name].row()
-            row |= {f"time / {b}": measured[name].median / measured[b].median for b in BASELINES}
-        rows.append(row)
-    return rows
+    measured = race(contenders, rounds)
+    for name, allowance in budgeted.items():
+        measured[name]["allowance MiB"] = allowance
+    return measured
 
 
-def targets(name: str, rows: list[Row], goal: Goal) -> Iterator[Row]:
-    for row in (row for row in rows if "budget MiB" in row):
-        label = f"{name} in {row['allowance MiB']:g} MiB"
-        if row["allowance MiB"] == goal.working_mib:
-            if "time / plain" in row:
-                yield target(f"{label}: time / plain", row["time / plain"], at_most=goal.slowdown)
-            else:
-                least = row["refused: least budget MiB"]
-                yield target(f"{label}: least budget MiB", least, at_most=row["budget MiB"])
+def rival(measured: dict[str, Row], ours: Row) -> tuple[str | None, bool]:
+    """The fastest JAX variant that fits in our memory, or else the smallest; and whether it fits.
+
+    Where we overrun the allowance, JAX may too.
+    """
+    room = max(ours.get("allowance MiB", math.inf), ours.get("working MiB") or 0)
+    sizes = {name: measured.get(name, {}).get("working MiB") for name in JAX_VARIANTS}
+    fitting = [name for name, size in sizes.items() if size is not None and size <= room]
+    if fitting:
+        return least(measured, "step ms", fitting), True
+    return least(measured, "working MiB", JAX_VARIANTS), False
+
+
+def ratio(row: Row, base: Row) -> float | None:
+    return row["step ms"] / base["step ms"] if "step ms" in row and "step ms" in base else None
+
+
+def comparison(name: str, measured: dict[str, Row]) -> Iterator[Row]:
+    """A row for anfgrad with no budget, and one for each allowance."""
+    plain = measured["plain"]
+    for ours in (row for variant, row in measured.items() if variant.startswith("anfgrad")):
+        best, fits = rival(measured, ours)
+        theirs = measured.get(best, {})
+        working = "failed" if "failed" in ours else ours.get("working MiB")
+        if "refused: least MiB" in ours:
+            working = f"refused: needs {math.ceil(ours['refused: least MiB'])}"
+        yield {
+            "workload": name,
+            "allowance MiB": f"{ours['allowance MiB']:g}" if "allowance MiB" in ours else "none",
+            "working MiB": working,
+            "time / plain": ratio(ours, plain),
+            "plain MiB": plain.get("working MiB"),
+            "best JAX": best if fits or not best else f"{best} (does not fit)",
+            "its MiB": theirs.get("working MiB"),
+            "its time / plain": ratio(theirs, plain),
+            "time / best": ratio(ours, theirs),
+        }
+
+
+def targets(name: str, measured: dict[str, Row], goal: Goal) -> Iterator[Row]:
+    for row in (row for row in measured.values() if "allowance MiB" in row):
+        allowance = row["allowance MiB"]
+        label = f"{name} in {allowance:g} MiB"
+        if allowance == goal.working_mib:
+            if "refused: least MiB" in row:
+                yield target(f"{label}: least MiB", row["refused: least MiB"], at_most=allowance)
+            elif slowdown := ratio(row, measured["plain"]):
+                yield target(f"{label}: time / plain", slowdown, at_most=goal.slowdown)
         if row.get("peak MiB") is not None:
-            limit = 1.1 * row["budget MiB"] + 8
+            budget = row["peak MiB"] - row["working MiB"] + allowance
+            limit = round(1.1 * budget + 8, 1)
             yield target(f"{label}: measured peak MiB", row["peak MiB"], at_most=limit)
 
 
-def plot(sweeps: dict[str, list[Row]], file: Path) -> None:
-    from matplotlib.figure import Figure
+def summarise(report: Report, sweeps: steps.Results, goals: dict[str, Goal]) -> None:
+    rows, at_goals, verdicts = [], [], []
+    for name, measured in sweeps.items():
+        compared = list(comparison(name, measured))
+        rows += compared
+        at_goals += [r for r in compared if r["allowance MiB"] == f"{goals[name].working_mib:g}"]
+        verdicts += targets(name, measured, goals[name])
+        verdicts += steps.loss_target(name, measured, report.options.bfloat16)
+    report.table("budgets", rows)
+    means = with_geometric_mean(at_goals, ["time / plain", "time / best"], sweeps)
+    report.table("at the target allowances", means)
+    report.table("targets", verdicts)
 
-    figure = Figure(figsize=(3.2 * len(sweeps), 3.2), layout="constrained")
-    for axes, name in zip(figure.subplots(1, len(sweeps), squeeze=False)[0], sweeps):
+
+def plot(sweeps: steps.Results, file: Path) -> None:
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import LogLocator
+
+    figure, legend = Figure(figsize=(max(3.2 * len(sweeps), 8), 3.7), layout="constrained"), {}
+    (panels,) = figure.subplots(1, len(sweeps), squeeze=False)
+    for axes, (name, measured) in zip(panels, sweeps.items()):
+        base = measured["plain"].get("step ms", math.nan)
         points = {
-            row["variant"]: (row["working MiB"], row["time / plain"])
-            for row in sweeps[name]
+            variant: (row["working MiB"], row["step ms"] / base)
+            for variant, row in measured.items()
             if row.get("working MiB") is not None
         }
-        ours = sorted(points[variant] for variant in points if variant not in BASELINES)
-        axes.plot(*zip(*ours), "o-", label="anfgrad")
-        for variant, (label, marker) in BASELINES.items():
-            axes.plot(*points.get(variant, ()), marker, label=label)
-        axes.set(title=name, xlabel="measured working memory (MiB)")
-        axes.update_datalim([(0, 0)])
-        axes.autoscale()
-        axes.set(xlim=(0, None), ylim=(0, None))
+        ours = sorted(points[variant] for variant in points if variant.startswith("anfgrad"))
+        if ours:
+            (legend["anfgrad"],) = axes.plot(*zip(*ours), "o-", color="black", zorder=3)
+        for i, (variant, marker) in enumerate(zip(JAX_VARIANTS, cycle("sP^DvXp<*>"))):
+            if variant in points:
+                label = {"plain": "jax.jit", "checkpoint": "jax.checkpoint"}.get(variant, variant)
+                (legend[label],) = axes.plot(*points[variant], marker, color=f"C{i}")
+        # Most points lie at a small share of plain JAX's memory.
+        axes.set(title=name, xlabel="measured working memory (MiB)", xscale="log")
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.xaxis.set_minor_formatter("")
+        axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
         axes.grid(alpha=0.3)
     figure.axes[0].set_ylabel("step time / jax.jit's")
-    figure.axes[0].legend()
+    figure.legend(legend.values(), legend, loc="outside lower center", ncols=6, frameon=False)
     figure.savefig(file, dpi=150)
 
 
@@ -96,21 +160,25 @@ def main(argv: list[str] | None = None) -> None:
     command = Command("benchmarks.memory", __doc__)
     command.add_workloads(GOALS)
     command.add_rounds()
+    command.add_variants(list(JAX_VARIANTS))
     add = command.add_argument
-    add("--sweep", type=float, nargs="+", default=[0.5, 1, 2], help="default: 0.5 1 2")
+    add("--sweep", type=float, nargs="+", help="multiples of the target allowance, such as 0.5 1 2")
     add("--working", type=positive, metavar="MIB", help="another target allowance, as for --set")
     add("--plot", type=output_file, metavar="FILE", help="draw memory against time: PNG, SVG, PDF")
     options = command.parse_args(argv)
-    cases, report, sweeps, verdicts = command.cases(options), Report(options), {}, []
+    goals = {
+        name: Goal(options.working or mib, slowdown, options.sweep or multiples)
+        for name, (mib, slowdown, multiples) in GOALS.items()
+    }
+    cases, report, sweeps = command.cases(options), Report(options), {}
     for case in cases:
-        goal = Goal(options.working or GOALS[case.name].working_mib, GOALS[case.name].slowdown)
-        allowances = [float(goal.working_mib * multiple) for multiple in options.sweep]
-        rows = sweeps[case.name] = sweep(case, allowances, options.rounds)
-        report.table(case.name, rows)
-        verdicts += targets(case.name, rows, goal)
-    report.table("targets", verdicts)
+        sweeps[case.name] = sweep(case, options.variants, goals[case.name], options.rounds)
+        report.table(case.name, table(sweeps[case.name]))
+    summarise(report, sweeps, goals)
     if options.plot:
         plot(sweeps, options.plot)
+    if report.has_failures():
+        sys.exit(1)
 
 
 if __name__ == "__main__":

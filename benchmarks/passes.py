@@ -78,6 +78,8 @@ def main(argv: list[str] | None = None) -> None:
     report.table("passes", [plain])
     planned = in_fresh_process(compile_random, options.planned_nodes, True)
     report.table("planning", [planned])
+    if not planned["planning s"]:  # No time at all would meet any target.
+        raise RuntimeError("no stage was counted as planning")
     # The targets are stated for the default sizes, and scale linearly to others.
     passes = plain["passes s"] * 50_000 / plain["nodes"]
     planning = planned["planning s"] * 20_000 / planned["nodes"]

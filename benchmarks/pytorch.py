@@ -34,8 +34,6 @@ def gpt_loss(params: Any, tokens: torch.Tensor, heads: int) -> torch.Tensor:
 
 
 class TorchTrainer:
-    output_bytes = 0  # PyTorch updates in place.
-
     def __init__(self, case: Case, compiled: bool) -> None:
         # An empty cache, as the other contenders have.
         self.cache = tempfile.TemporaryDirectory()

@@ -1,7 +1,15 @@
-"""What state costs a small step: Parameters against flat leaves, and NNX against `nnx.jit`.
+"""What state costs a small step: Parameters against flat leaves, and NNX against Flax's own calls.
+
+  jax.jit             on flat leaves, which is the least that a call can cost
+  Parameters          anfgrad, on Parameters and an ag.Optimizer
+  nnx.jit             on NNX objects, which it walks in every call
+  nnx.cached_partial  the same, with the walk cached
+  nnx.jit_partial     the same, with the objects flattened once, where Flax has it
+  nnx.split once      jax.jit on the leaves of the objects' state; the objects are left out of date
+  NNX                 anfgrad, on NNX objects
 
 Every variant takes Adam steps on the same narrow network, so that the call itself is much of the
-time. The first two update in place; neither NNX variant donates.
+time. All donate, or update in place.
 """
 
 from collections.abc import Callable
@@ -15,8 +23,9 @@ import optax
 from flax import nnx
 
 import anfgrad as ag
-from benchmarks.command import Command, Report, positive, target
+from benchmarks.command import Command, Report, Row, positive, target
 from benchmarks.measure import median_seconds
+from benchmarks.variants import DONATED
 
 WIDTH = 32
 ADAM = optax.adam(1e-3)
@@ -38,15 +47,8 @@ def loss(weights: Any, x: jax.Array) -> jax.Array:
     return (x**2).mean()
 
 
-def with_flat_leaves(layers: nnx.List) -> Step:
-    leaves, structure = jax.tree.flatten((weights_of(layers), ADAM.init(weights_of(layers))))
-
-    @partial(jax.jit, donate_argnums=0)
-    def step(leaves: list[jax.Array], x: jax.Array) -> tuple[list[jax.Array], jax.Array]:
-        weights, state = structure.unflatten(leaves)
-        value, grads = jax.value_and_grad(loss)(weights, x)
-        updates, state = ADAM.update(grads, state)
-        return jax.tree.leaves((optax.apply_updates(weights, updates), state)), value
+def on_leaves(step: Callable[..., Any], leaves: list[jax.Array]) -> Step:
+    step = jax.jit(step, donate_argnums=0)
 
     def run(x: jax.Array) -> jax.Array:
         nonlocal leaves
@@ -54,6 +56,18 @@ def with_flat_leaves(layers: nnx.List) -> Step:
         return value
 
     return run
+
+
+def with_flat_leaves(layers: nnx.List) -> Step:
+    leaves, structure = jax.tree.flatten((weights_of(layers), ADAM.init(weights_of(layers))))
+
+    def step(leaves: list[jax.Array], x: jax.Array) -> tuple[list[jax.Array], jax.Array]:
+        weights, state = structure.unflatten(leaves)
+        value, grads = jax.value_and_grad(loss)(weights, x)
+        updates, state = ADAM.update(grads, state)
+        return jax.tree.leaves((optax.apply_updates(weights, updates), state)), value
+
+    return on_leaves(step, leaves)
 
 
 def with_parameters(layers: nnx.List) -> Step:
@@ -69,14 +83,79 @@ def with_parameters(layers: nnx.List) -> Step:
     return step
 
 
-def with_nnx(layers: nnx.List, compile: Callable, value_and_grad: Callable) -> Step:
-    @compile
+def nnx_step(value_and_grad: Callable) -> Callable[..., jax.Array]:
     def step(layers: nnx.List, optimizer: nnx.Optimizer, x: jax.Array) -> jax.Array:
         value, grads = value_and_grad(lambda layers: loss(weights_of(layers), x))(layers)
         optimizer.update(layers, grads)
         return value
 
-    return partial(step, layers, nnx.Optimizer(layers, ADAM, wrt=nnx.Param))
+    return step
+
+
+def objects(layers: nnx.List) -> tuple[nnx.List, nnx.Optimizer]:
+    return layers, nnx.Optimizer(layers, ADAM, wrt=nnx.Param)
+
+
+def with_nnx_jit(layers: nnx.List, bind: Callable[..., Step] = partial) -> Step:
+    return bind(nnx.jit(nnx_step(nnx.value_and_grad), donate_argnums=DONATED), *objects(layers))
+
+
+def with_jit_partial(layers: nnx.List) -> Step:
+    # The bound arguments are flattened into one, which is the first.
+    step = nnx_step(nnx.value_and_grad)
+    return nnx.jit_partial(step, *objects(layers), donate_argnums=0, graph=False)
+
+
+def with_one_split(layers: nnx.List) -> Step:
+    graph, state = nnx.split(objects(layers))
+    leaves, structure = jax.tree.flatten(state)
+
+    def step(leaves: list[jax.Array], x: jax.Array) -> tuple[list[jax.Array], jax.Array]:
+        merged = nnx.merge(graph, structure.unflatten(leaves))
+        value = nnx_step(nnx.value_and_grad)(*merged, x)
+        return jax.tree.leaves(nnx.state(merged)), value
+
+    return on_leaves(step, leaves)
+
+
+def with_anfgrad_on_nnx(layers: nnx.List) -> Step:
+    step = ag.compile(nnx_step(ag.value_and_grad), donate_argnums=DONATED)
+    return partial(step, *objects(layers))
+
+
+# These keep the objects up to date, as anfgrad does.
+ON_OBJECTS: dict[str, Callable[[nnx.List], Step]] = {
+    "nnx.jit": with_nnx_jit,
+    "nnx.cached_partial": partial(with_nnx_jit, bind=nnx.cached_partial),
+} | ({"nnx.jit_partial": with_jit_partial} if hasattr(nnx, "jit_partial") else {})
+VARIANTS = {
+    "jax.jit": with_flat_leaves,
+    "Parameters": with_parameters,
+    **ON_OBJECTS,
+    "nnx.split once": with_one_split,
+    "NNX": with_anfgrad_on_nnx,
+}
+
+
+def comparison(seconds: dict[str, float]) -> list[Row]:
+    def fastest(*names: str) -> str:
+        return min(names, key=seconds.__getitem__)
+
+    pairs = [
+        ("Parameters", "plain", "jax.jit"),
+        ("NNX", "plain", "nnx.jit"),
+        ("NNX", "best on objects", fastest(*ON_OBJECTS)),
+        ("NNX", "best", fastest(*ON_OBJECTS, "nnx.split once")),
+    ]
+    return [
+        {
+            "variant": ours,
+            "against": kind,
+            "rival": rival,
+            "time / rival": seconds[ours] / seconds[rival],
+        }
+        for ours, kind, rival in pairs
+    ]
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -86,18 +165,13 @@ def main(argv: list[str] | None = None) -> None:
     options = command.parse_args(argv)
     report = Report(options)
 
-    makers: dict[str, Callable[[nnx.List], Step]] = {
-        "jax.jit": with_flat_leaves,
-        "Parameters": with_parameters,
-        "nnx.jit": partial(with_nnx, compile=nnx.jit, value_and_grad=nnx.value_and_grad),
-        "NNX": partial(with_nnx, compile=ag.compile, value_and_grad=ag.value_and_grad),
-    }
     x = jax.random.normal(jax.random.key(1), (8, WIDTH))
-    calls = {name: partial(make(make_layers(options.layers)), x) for name, make in makers.items()}
+    calls = {name: partial(make(make_layers(options.layers)), x) for name, make in VARIANTS.items()}
     third_losses = [[call() for _ in range(3)][-1] for call in calls.values()]
     np.testing.assert_allclose(third_losses, third_losses[0], rtol=1e-3)
     seconds = median_seconds(calls, options.rounds)
     report.table("times", [{"variant": name, "ms": 1e3 * s} for name, s in seconds.items()])
+    report.table("ratios", comparison(seconds))
     targets = [
         target(f"time of {ours} / {theirs}", seconds[ours] / seconds[theirs], at_most=bound)
         for ours, theirs, bound in (("Parameters", "jax.jit", 1.25), ("NNX", "nnx.jit", 0.5))

@@ -1,21 +1,29 @@
-"""One AdamW training step of a workload: under anfgrad, and under JAX, plain and tuned by hand."""
+"""One AdamW training step of a workload: under anfgrad, and under JAX, plain and tuned by hand.
 
+Every step donates its weights and optimizer state.
+"""
+
+import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import optax
 
 import anfgrad as ag
 from benchmarks.command import Case
 from benchmarks.measure import resident_peak
-from benchmarks.workloads import Workload, plain
+from benchmarks.workloads import BATCH_AXIS, Workload, plain, split_axis
 
 LEARNING_RATE, WEIGHT_DECAY = 1e-3, 1e-4
 OPTIMIZER = optax.adamw(LEARNING_RATE, weight_decay=WEIGHT_DECAY)
 # Without this, JAX 0.10 on a CPU removes barriers, and so merges any recomputation away.
 KEEP_BARRIERS = {"xla_disable_hlo_passes": "cse_barrier_expander"}
+DONATED = (0, 1)
+CHUNKS = 16
+LONG_SEQUENCE = 1024  # Nobody cuts a shorter one into chunks.
 
 Step = Callable[..., tuple[Any, Any, jax.Array]]
 
@@ -24,8 +32,64 @@ def fenced(block: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args: jax.lax.optimization_barrier(block(*args))
 
 
-# What each variant of JAX wraps around every block of the model.
-JAX_VARIANTS = {"plain": plain, "fenced": fenced, "checkpoint": jax.checkpoint}
+class Variant(NamedTuple):
+    """What is done by hand to a step under `jax.jit`."""
+
+    wrap: Callable[..., Any] = plain  # Around every block of the model.
+    scan: bool = False
+    microbatches: int = 1
+    chunked: bool = False
+
+    def applies(self, case: Case) -> bool:
+        """Whether this computes the same step, and differs from a simpler variant."""
+        options = case.options()
+        if self.scan and _like_layers(options) < 2:
+            return False
+        if self.chunked and (options.get("length", 0) < LONG_SEQUENCE or options.get("attention")):
+            return False
+        if self.microbatches > 1:
+            return case.name in BATCH_AXIS and options["batch"] % self.microbatches == 0
+        return True
+
+    def rewritten(self, case: Case) -> Case:
+        chunks = math.gcd(CHUNKS, case.options()["length"]) if self.chunked else None
+        return case.changed(scan=self.scan, chunks=chunks)
+
+
+def _like_layers(options: dict[str, Any]) -> int:
+    if "sizes" in options:  # The first and the last layer have shapes of their own.
+        return len(options["sizes"]) - 3
+    return options["layers"] if "layers" in options else options["blocks"]
+
+
+# Unrolled blocks that are not recomputed are fenced, since XLA's CPU back end fuses them badly.
+JAX_VARIANTS = {
+    "plain": Variant(),
+    "fenced": Variant(fenced),
+    "checkpoint": Variant(jax.checkpoint),
+    "scan": Variant(scan=True),
+    "scan_checkpoint": Variant(partial(jax.checkpoint, prevent_cse=False), scan=True),
+    "micro_4": Variant(fenced, microbatches=4),
+    "micro_8": Variant(fenced, microbatches=8),
+    "micro_8_checkpoint": Variant(jax.checkpoint, microbatches=8),
+    "chunked": Variant(fenced, chunked=True),
+    "chunked_checkpoint": Variant(jax.checkpoint, chunked=True),
+}
+
+
+def accumulated(loss: Callable[..., jax.Array], count: int, axis: int) -> Callable[..., Any]:
+    """As `jax.value_and_grad`, by the mean over microbatches, which are taken in a scan."""
+
+    def value_and_grad(params: Any, batch: Any) -> tuple[jax.Array, Any]:
+        def add(total: Any, microbatch: Any) -> tuple[Any, jax.Array]:
+            value, grads = jax.value_and_grad(loss)(params, microbatch)
+            return jax.tree.map(jnp.add, total, grads), value
+
+        microbatches = jax.tree.map(lambda x: split_axis(x, count, axis), batch)
+        total, values = jax.lax.scan(add, jax.tree.map(jnp.zeros_like, params), microbatches)
+        return values.mean(), jax.tree.map(lambda x: x / count, total)
+
+    return value_and_grad
 
 
 def train_step(
@@ -43,8 +107,43 @@ def train_step(
     return step
 
 
+def jax_step(
+    loss: Callable[..., jax.Array],
+    variant: Variant,
+    optimizer: optax.GradientTransformation = OPTIMIZER,
+    *,
+    batch_axis: int = 0,
+    platform: str | None = None,
+    **jit_options: Any,
+) -> Any:
+    """The jitted step, from the loss of a case that the variant has `rewritten`."""
+    value_and_grad = jax.value_and_grad
+    if variant.microbatches > 1:
+        value_and_grad = partial(accumulated, count=variant.microbatches, axis=batch_axis)
+    step = train_step(partial(loss, wrap=variant.wrap), value_and_grad, optimizer)
+    if variant.wrap is not plain and (platform or jax.default_backend()) == "cpu":
+        jit_options["compiler_options"] = KEEP_BARRIERS
+    return jax.jit(step, donate_argnums=DONATED, **jit_options)
+
+
+def anfgrad_step(
+    loss: Callable[..., jax.Array],
+    optimizer: optax.GradientTransformation = OPTIMIZER,
+    **options: Any,
+) -> Any:
+    step = train_step(loss, ag.value_and_grad, optimizer)
+    return ag.compile(step, donate_argnums=DONATED, **options)
+
+
 def arguments(workload: Workload) -> tuple[Any, Any, Any]:
     return workload.params, OPTIMIZER.init(workload.params), workload.batch
+
+
+def argument_shapes(
+    workload: Workload, optimizer: optax.GradientTransformation = OPTIMIZER
+) -> tuple[Any, Any, Any]:
+    """For a workload from `shapes_of`."""
+    return workload.params, jax.eval_shape(optimizer.init, workload.params), workload.batch
 
 
 def tree_bytes(tree: Any) -> int:
@@ -56,7 +155,7 @@ class JaxTrainer:
 
     def __init__(self, step: Step, args: tuple[Any, Any, Any]) -> None:
         self.step, self.args = step, jax.block_until_ready(args)
-        self.input_bytes, self.output_bytes = tree_bytes(args), tree_bytes(args[:2])
+        self.input_bytes = tree_bytes(args)
 
     def run(self, steps: int) -> float:
         for _ in range(steps):
@@ -73,18 +172,16 @@ class JaxTrainer:
         return device.memory_stats()["peak_bytes_in_use"]
 
 
-def jax_trainer(case: Case, variant: str) -> JaxTrainer:
-    workload = case.build()
-    step = train_step(partial(workload.loss, wrap=JAX_VARIANTS[variant]), jax.value_and_grad)
-    keep = variant != "plain" and jax.default_backend() == "cpu"
-    options = KEEP_BARRIERS if keep else None
-    return JaxTrainer(jax.jit(step, compiler_options=options), arguments(workload))
+def jax_trainer(case: Case, name: str) -> JaxTrainer:
+    variant = JAX_VARIANTS[name]
+    workload = variant.rewritten(case).build()
+    step = jax_step(workload.loss, variant, batch_axis=BATCH_AXIS.get(case.name, 0))
+    return JaxTrainer(step, arguments(workload))
 
 
 def anfgrad_trainer(case: Case, working_bytes: int | None = None) -> JaxTrainer:
-    """With `working_bytes`, the budget is that much beyond the arguments and the outputs."""
+    """With `working_bytes`, the budget is that much beyond the arguments."""
     workload = case.build()
     args = arguments(workload)
-    budget = None if working_bytes is None else tree_bytes((args, args[:2])) + working_bytes
-    step = train_step(workload.loss, ag.value_and_grad)
-    return JaxTrainer(ag.compile(step, memory_budget=budget), args)
+    budget = None if working_bytes is None else tree_bytes(args) + working_bytes
+    return JaxTrainer(anfgrad_step(workload.loss, memory_budget=budget), args)

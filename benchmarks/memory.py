@@ -41,6 +41,7 @@ GOALS = {
     "resnet": Goal(60, 1.2),
     "lstm": Goal(40, 1.4),
 }
+SLOWEST_DRAWN = 3  # Times plain JAX's step. Slower JAX variants would flatten the chart.
 
 
 def sweep(case: Case, variants: Sequence[str], goal: Goal, rounds: int) -> dict[str, Row]:
@@ -141,7 +142,7 @@ def plot(sweeps: steps.Results, file: Path) -> None:
         if ours:
             (legend["anfgrad"],) = axes.plot(*zip(*ours), "o-", color="black", zorder=3)
         for i, (variant, marker) in enumerate(zip(JAX_VARIANTS, cycle("sP^DvXp<*>"))):
-            if variant in points:
+            if variant in points and points[variant][1] <= SLOWEST_DRAWN:
                 label = {"plain": "jax.jit", "checkpoint": "jax.checkpoint"}.get(variant, variant)
                 (legend[label],) = axes.plot(*points[variant], marker, color=f"C{i}")
         # Most points lie at a small share of plain JAX's memory.

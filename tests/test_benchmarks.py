@@ -275,7 +275,10 @@ def test_measured_memory_agrees_with_xla_s_analysis(run, one_worker):
 
 
 @linux_only
-def test_memory_sweep_reports_a_refused_budget_and_draws_the_rest(run, one_worker, tmp_path):
+def test_memory_sweep_reports_a_refused_budget_and_draws_the_rest(
+    run, one_worker, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(memory, "SLOWEST_DRAWN", np.inf)
     plot = tmp_path / "memory.svg"
     options = f"lstm {SMALL_LSTM_OPTIONS} --working 8 --sweep 0 1 --rounds 1 --variants checkpoint"
     results = run(memory, f"{options} --plot", plot)

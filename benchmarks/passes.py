@@ -5,6 +5,7 @@ SGD. A graph's size is the number of equations in the jaxpr of the same step und
 XLA is left out.
 """
 
+import math
 import random
 import time
 from collections.abc import Callable
@@ -18,7 +19,8 @@ import anfgrad as ag
 from anfgrad.backend_xla.device import default_device
 from anfgrad.backend_xla.targets import target_of
 from anfgrad.compiler.closed import close
-from anfgrad.compiler.pipeline import Context, Stage, optimise
+from anfgrad.compiler.pipeline import Config, optimise, prepare
+from anfgrad.compiler.stages import Stage
 from benchmarks.command import Command, Report, Row, positive, target
 from benchmarks.compilation import stage_times
 from benchmarks.measure import in_fresh_process
@@ -58,13 +60,12 @@ def compile_random(nodes: int, budgeted: bool) -> Row:
     start = time.perf_counter()
     types = [jax.typeof(x) for x in (batch, *weights)]
     graph = close(lambda x, *weights: step(weights, x), types, "step", only_tracers=False).graph
-    context = Context(target_of(default_device()))
-    context.stages.append(Stage("capture", time.perf_counter() - start, graph))
-    if budgeted:
-        # Room for one activation a layer, where the plain gradient keeps several.
-        context.start_plan(sum(BATCH * w.shape[1] * w.dtype.itemsize for w in weights))
-    optimise(graph, context)
-    return {"nodes": count_nodes(layers), "budgeted": budgeted} | stage_times(context.stages)
+    capture = Stage("capture", time.perf_counter() - start, graph)
+    # Room for one activation a layer, where the plain gradient keeps several.
+    room = sum(BATCH * w.shape[1] * w.dtype.itemsize for w in weights) if budgeted else math.inf
+    config = Config.of(target_of(default_device()), allowance=room)
+    stages = optimise(prepare(graph, config), config).stages
+    return {"nodes": count_nodes(layers), "budgeted": budgeted} | stage_times([capture, *stages])
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -14,12 +14,12 @@ from jax.sharding import Mesh, NamedSharding
 import anfgrad as ag
 from anfgrad.backend_xla import absent, targets
 from anfgrad.backend_xla.traffic import bytes_communicated
-from anfgrad.compiler import search
-from anfgrad.compiler.pipeline import Context, optimise
+from anfgrad.compiler import room
+from anfgrad.ir.analysis.cost import Costs
 from anfgrad.ir.evaluator import Interpreter
 from anfgrad.runtime import placing
 from tests.support.budgets import HIDDEN, ROWS, WIDTH, layer, layers, rows, stack
-from tests.support.graphs import graph_of
+from tests.support.graphs import graph_of, optimised
 from tests.support.layers import accelerator, assert_close, cheap_launches, executed, launches
 
 
@@ -105,11 +105,10 @@ def test_arguments_are_moved_to_a_target_that_is_here_but_state_is_not():
 
 @pytest.mark.parametrize("allowance", [np.inf, 0])
 def test_the_passes_are_right_for_a_tpu(allowance):
-    args, context = (layers(4), rows()), Context(targets.TPU_V5E)
+    args = layers(4), rows()
     leaves, structure = jax.tree.flatten(args)
     graph = graph_of(lambda *leaves: ag.grad(stack)(*structure.unflatten(leaves)), *leaves)
-    context.start_plan(allowance)
-    graph = optimise(graph, context)
+    graph = optimised(graph, targets.TPU_V5E, allowance=allowance)
     assert_close(Interpreter().run(graph, leaves), jax.tree.leaves(jax.jit(jax.grad(stack))(*args)))
     assert (executed(graph)["sin"] > 4) == (allowance == 0)
 
@@ -146,10 +145,10 @@ def test_flops_count_the_products_and_model_flops_leave_out_recomputation():
         return x @ w["up"] @ w["down"]
 
     product = 2 * ROWS * WIDTH * HIDDEN
-    kept, rebuilt = explained(products), explained(ag.recompute(products))
+    kept, recomputed = explained(products), explained(ag.recompute(products))
     assert kept.flops == pytest.approx(3 * 6 * product, rel=0.02)
-    assert rebuilt.flops == pytest.approx(3 * 7 * product, rel=0.02)
-    assert rebuilt.model_flops == pytest.approx(kept.flops, rel=0.001)
+    assert recomputed.flops == pytest.approx(3 * 7 * product, rel=0.02)
+    assert recomputed.model_flops == pytest.approx(kept.flops, rel=0.001)
     parallel = ag.Parallel(Mesh(np.array(jax.devices()[:2]), ("d",)), "data", batch_argnums=1)
     assert explained(products, parallel=parallel).flops == kept.flops
 
@@ -160,8 +159,8 @@ def test_sharded_arguments_are_held_to_each_device_s_memory():
 
     def explained(capacity):
         # Free memory differs between processes, so it must have no say.
-        with mock.patch.object(search, "free_bytes", lambda _: 1):
-            with mock.patch.object(search, "capacity_bytes", lambda _: capacity):
+        with mock.patch.object(room, "free_bytes", lambda _: 1):
+            with mock.patch.object(room, "capacity_bytes", lambda _: capacity):
                 return ag.compile(ag.grad(stack)).explain(*args)
 
     fastest = explained(np.inf)
@@ -182,7 +181,7 @@ def test_each_segment_has_its_own_size_of_slice():
     args = layers(2), rows(16), jnp.ones((WIDTH, 64 * HIDDEN))
     with accelerator():
         report = ag.compile(ag.grad(loss), memory_budget="6MiB").explain(*args)
-    assert {chunk.type.shape[-1] for chunk in report._program.chunked} == {64 * HIDDEN}
+    assert {chunk.type.shape[-1] for chunk in report._program.optimised.chunked} == {64 * HIDDEN}
 
 
 @pytest.mark.parametrize("half", ["", "-start"])
@@ -198,7 +197,7 @@ def test_a_reduce_scatter_counts_its_whole_operand(half):
 def test_a_fused_node_costs_no_kernel():
     def seconds(length):
         chain = lambda x: functools.reduce(lambda x, _: x + 1, range(length), x)
-        costs = Context(dataclasses.replace(targets.H100, kernel_seconds=1)).costs
+        costs = Costs(dataclasses.replace(targets.H100, kernel_seconds=1))
         return costs.of_graph(graph_of(chain, jnp.ones(8)))[0]
 
     assert seconds(1) == pytest.approx(1) == seconds(20)

@@ -12,9 +12,9 @@ from jax import lax
 
 import anfgrad as ag
 from anfgrad.backend_xla import heap
-from anfgrad.compiler import search
+from anfgrad.compiler import room
 from anfgrad.compiler.budget import read_budget
-from tests.support.budgets import assert_fits, layer, layers, rows, stack
+from tests.support.budgets import assert_fits, layer, layers, observed_peak, rows, stack
 from tests.support.layers import cheap_launches, launches
 
 
@@ -39,11 +39,11 @@ def test_an_impossible_budget_names_one_that_works_before_anything_runs():
         calls.assign_add(1)
         return ag.grad(stack)(weights, x)
 
-    with pytest.raises(ag.MemoryBudgetError, match=r"f32\[.*support\.py:\d+") as raised:
+    with pytest.raises(ag.MemoryBudgetError, match=r"f32\[.*budgets\.py:\d+") as raised:
         ag.compile(step, memory_budget="1KiB")(*args)
     least = raised.value.minimum_bytes
     assert calls.value == 0 and f"{least} bytes" in str(raised.value)
-    assert ag.compile(step, memory_budget=least).explain(*args).peak_bytes <= least
+    assert observed_peak(ag.compile(step, memory_budget=least), *args)[1] <= least
 
 
 def with_skips(system, weights, x):
@@ -92,20 +92,28 @@ def test_per_example_gradients():
     assert_fits(lambda system: jax.vmap(system.grad(stack), (None, 0)), (layers(8), rows(3)), 0.5)
 
 
+@pytest.mark.parametrize("budget", [None, "min"])
+def test_the_reported_peak_of_a_schedule_is_what_a_call_holds(budget):
+    args, step = (layers(8), rows()), ag.compile(ag.grad(stack), memory_budget=budget)
+    with cheap_launches():
+        report = step.explain(*args)
+    assert len(report.launches) > 8
+    assert observed_peak(step, *args)[1] == pytest.approx(report.peak_bytes, rel=0.01)
+
+
 def test_a_deep_schedule_keeps_less_than_each_layers_input():
     weights, x = layers(1) * 48, rows()
     with cheap_launches():
         report = assert_fits(lambda system: system.grad(stack, 1), (weights, x), 0.1)
-    assert (
-        len(launches(report)) > 48 // 4
-    )  # A run of layers that is rebuilt together is one launch.
+    # A run of layers that is recomputed together is one launch.
+    assert len(launches(report)) > 48 // 4
     assert report.memory["activations"] < 48 * x.nbytes
 
 
 def test_with_no_budget_a_step_is_planned_to_fit_the_device(caplog):
     args = (layers(8), rows())
     fastest = ag.compile(ag.grad(stack)).explain(*args).peak_bytes
-    with mock.patch.object(search, "free_bytes", lambda _: 0.7 * fastest):
+    with mock.patch.object(room, "free_bytes", lambda _: 0.7 * fastest):
         with caplog.at_level(logging.WARNING, "anfgrad"):
             peak = ag.compile(ag.grad(stack)).explain(*args).peak_bytes
     assert peak - sum(x.nbytes for x in jax.tree.leaves(args)) <= 0.7 * fastest

@@ -12,7 +12,6 @@ from jax import lax
 import anfgrad as ag
 from anfgrad.backend_xla.device import default_device
 from anfgrad.backend_xla.targets import target_of
-from anfgrad.compiler.pipeline import Context, optimise
 from anfgrad.ir import ops
 from anfgrad.ir.builder import Builder, rewrite, specialise
 from anfgrad.ir.errors import InvalidGraphError
@@ -20,7 +19,7 @@ from anfgrad.ir.evaluator import Interpreter
 from anfgrad.ir.graph import Const, Graph, Node, fresh, single_node
 from anfgrad.ir.printer import format_graph
 from anfgrad.ir.verifier import verify
-from tests.support.graphs import graph_of, only, op_names
+from tests.support.graphs import graph_of, only, op_names, optimised
 
 SCALAR, VECTOR = (jax.core.ShapedArray(shape, np.float32) for shape in [(), (2,)])
 ONE, X = np.float32(1), np.ones(2, np.float32)
@@ -132,12 +131,12 @@ def test_chain_of_100_000_nodes_meets_no_recursion_limit(monkeypatch):
         last = builder.emit(SIN, last, [SCALAR], None)
     j = ops.J(builder.finish(params, last, "chain"), wrt=(0,), seeded=(0,))
     graph = single_node(j, [SCALAR] * 2, [SCALAR] * 2, None)
-    optimised = optimise(graph, Context(target_of(default_device())))
+    result = optimised(graph, target_of(default_device()))
 
     def count(graph, op):
         return sum((n.op is op) + sum(count(g, op) for g in n.op.graphs) for n in graph.nodes)
 
-    assert count(optimised, COS) == length <= count(optimised, SIN)
+    assert count(result, COS) == length <= count(result, SIN)
 
 
 def test_walk_gives_each_distinct_graph_once():

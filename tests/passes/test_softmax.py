@@ -8,11 +8,10 @@ from jax import lax
 
 import anfgrad as ag
 from anfgrad.backend_xla.targets import CPU, H100
-from anfgrad.compiler.pipeline import Context, optimise
 from anfgrad.ir import ops
 from anfgrad.ir.evaluator import Interpreter
 from anfgrad.passes.softmax import join_softmaxes
-from tests.support.graphs import graph_of
+from tests.support.graphs import graph_of, optimised
 from tests.support.layers import assert_close, normal
 
 X, WEIGHTS = 4 * normal(0, 3, 3), normal(1, 3, 3)
@@ -45,14 +44,14 @@ def derivatives(system, fn):
 def test_softmaxes_and_near_misses(fn, is_one, target):
     joined = join_softmaxes(graph_of(ag.grad(lambda x: fn(x).sum()), X), target)
     assert (ops.Custom in joined.features) == is_one
-    graph = optimise(graph_of(derivatives(ag, fn), X), Context(target))
+    graph = optimised(graph_of(derivatives(ag, fn), X), target)
     assert_close(Interpreter().run(graph, [X]), derivatives(jax, fn)(X))
 
 
 def test_a_16_bit_softmax_sums_its_gradient_in_float32():
     x = X.astype(jnp.bfloat16)
     loss = lambda x: ((y := jax.nn.softmax(x))[:, 0].astype(jnp.float32).sum(), y)
-    graph = optimise(graph_of(ag.grad(loss, has_aux=True), x), Context(H100))
+    graph = optimised(graph_of(ag.grad(loss, has_aux=True), x), H100)
     (gradient, y), expected = Interpreter().run(graph, [x]), jax.grad(loss, has_aux=True)(x)
     assert_close(y, expected[1], 2**-7)
     assert_close(gradient, expected[0], 0.03)
@@ -62,6 +61,6 @@ def test_a_16_bit_softmax_sums_its_gradient_in_float32():
 
 def test_attention_keeps_one_array_of_scores():
     attend = ag.cell(lambda q: jax.nn.softmax(q @ q.T) @ q)
-    graph = optimise(graph_of(ag.grad(lambda q: attend(q).sum()), normal(0, 512, 8)), Context(H100))
+    graph = optimised(graph_of(ag.grad(lambda q: attend(q).sum()), normal(0, 512, 8)), H100)
     forward = next(node for node in graph.nodes if isinstance(node.op, ops.Call))
     assert [v.type.shape for v in forward.outputs].count((512, 512)) == 1

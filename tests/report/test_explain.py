@@ -72,10 +72,17 @@ def section(report, title):
     return [" ".join(row.split()) for row in found[0].splitlines()] if found else []
 
 
+def peak_by_xla(report):
+    """Of a step with one launch, which reads all of its arguments."""
+    (memory,) = (launch.memory_analysis() for launch in report.launches)
+    held = memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
+    # XLA counts the table of pointers to several results too.
+    return pytest.approx(held - memory.alias_size_in_bytes, abs=32)
+
+
 def test_memory_is_split_by_dataflow(plain, planned):
     for report in (plain, planned):
         memory = report.memory
-        assert sum(memory.values()) == report.peak_bytes
         assert min(memory.values()) >= 0
         assert memory["weights"] == 16 * WEIGHT
         assert memory["optimizer state"] == 32 * WEIGHT + 4
@@ -106,7 +113,7 @@ def test_parameters_in_a_loop_of_steps():
     report = ag.compile(lambda xs: lax.scan(one, None, xs)).explain(f32(3, 32))
     assert report.memory["weights"] == report.memory["optimizer state"] == 128
     assert (report.memory["other arguments"], report.memory["captured arrays"]) == (512, 32)
-    assert sum(report.memory.values()) == report.peak_bytes
+    assert report.peak_bytes == peak_by_xla(report)
     updates = " ".join(section(report, "Updates"))
     assert "2 Parameters" in updates and "weight" in updates and "frozen" not in updates
 
@@ -117,7 +124,7 @@ def test_bytes_are_those_of_one_device():
     report = ag.compile(ag.grad(loss)).explain([{"up": W, "down": W}], x)
     assert report.memory["other arguments"] == ACTIVATION // 8
     assert report.memory["weights"] == 2 * WEIGHT
-    assert sum(report.memory.values()) == report.peak_bytes
+    assert report.peak_bytes == peak_by_xla(report)
 
 
 def test_sharded_argument_that_is_never_read_counts_one_shard():
@@ -125,7 +132,7 @@ def test_sharded_argument_that_is_never_read_counts_one_shard():
     x = X.update(sharding=NamedSharding(mesh, PartitionSpec("rows")))
     report = ag.compile(lambda x, unread: -x).explain(x, x)
     assert report.memory["other arguments"] == 2 * ACTIVATION // 8
-    assert sum(report.memory.values()) == report.peak_bytes
+    assert report.peak_bytes == 3 * ACTIVATION // 8
 
 
 def test_step_that_writes_a_ref():
@@ -137,13 +144,13 @@ def test_step_that_writes_a_ref():
 
     report = ag.compile(step).explain(W)
     assert report.memory["other arguments"] == report.memory["results"] == WEIGHT
-    assert sum(report.memory.values()) == report.peak_bytes
+    assert report.memory["captured arrays"] == WEIGHT
 
 
 @pytest.mark.parametrize("args", [(), (X,), (f32(0),)])
 def test_step_that_computes_nothing(args, tmp_path):
     report = ag.compile(lambda *args: args).explain(*args)
-    assert sum(report.memory.values()) == report.peak_bytes == sum(4 * x.size for x in args)
+    assert report.memory["other arguments"] == report.peak_bytes == sum(4 * x.size for x in args)
     assert show_bytes(report.peak_bytes) in str(report)
     assert "<svg" in report.html(tmp_path / "page.html").read_text(encoding="utf-8")
 

@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 
+from anfgrad.compiler.pipeline import Config, optimise, prepare
 from anfgrad.ir.evaluator import Interpreter
 from anfgrad.ir.importer import trace
 from anfgrad.ir.verifier import verify
@@ -10,6 +11,11 @@ from anfgrad.ir.verifier import verify
 
 def graph_of(fn, *args):
     return trace(lambda *values: jax.tree.leaves(fn(*values)), [jax.typeof(x) for x in args])
+
+
+def optimised(graph, target, **settings):
+    config = Config.of(target, **settings)
+    return optimise(prepare(graph, config), config).graph
 
 
 def op_names(graph):

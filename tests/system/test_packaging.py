@@ -1,6 +1,7 @@
 """What ships, and which folder may import which."""
 
 import ast
+import graphlib
 import os
 import shutil
 import subprocess
@@ -11,6 +12,8 @@ from pathlib import Path
 
 import pytest
 
+import anfgrad as ag
+
 ROOT = Path(__file__).parents[2]
 MAY_IMPORT = {
     "ir": set(),
@@ -20,6 +23,8 @@ MAY_IMPORT = {
     "passes": {"ad", "ir"},
 }
 SOURCE_FOLDERS = ["anfgrad", *MAY_IMPORT]
+# Within anfgrad/, each may import those before it, the folders above, and two options' classes.
+UPPER_FOLDERS = ["compiler", "report", "runtime", "dispatch"]
 
 
 def python_files(folder):
@@ -60,6 +65,36 @@ def test_imports_run_one_way(folder):
     assert (
         offending_imports(folder, lambda parts: parts[0] in ours and parts[:2] not in allowed) == []
     )
+
+
+@pytest.mark.parametrize("folder", UPPER_FOLDERS)
+def test_the_upper_folders_import_downwards(folder):
+    below = UPPER_FOLDERS[: UPPER_FOLDERS.index(folder) + 1]
+    allowed = {*MAY_IMPORT, *below, "padding", "parallel"}
+    offends = lambda parts: parts[0] == "anfgrad" and allowed.isdisjoint(parts[1:2])
+    assert offending_imports(f"anfgrad/{folder}", offends) == []
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    files = {
+        installed_path(file).with_suffix("").parts: file
+        for folder in SOURCE_FOLDERS
+        for file in python_files(folder)
+    }
+
+    def module(parts):
+        candidates = ((*parts[:n], *end) for n in (None, -1) for end in ((), ("__init__",)))
+        return next((name for name in candidates if name in files), None)
+
+    needs = {name: set(filter(None, map(module, imports(file)))) for name, file in files.items()}
+    assert ("anfgrad", "ir", "graph") in needs["anfgrad", "ir", "ops"]
+    graphlib.TopologicalSorter(needs).prepare()  # Its error names a circle.
+
+
+def test_each_file_at_the_top_defines_a_public_name():
+    defining = {getattr(ag, name).__module__ for name in ag.__all__}
+    at_the_top = {f"anfgrad.{file.stem}" for file in (ROOT / "anfgrad").glob("*.py")}
+    assert at_the_top - defining == {"anfgrad.__init__"}
 
 
 @pytest.mark.parametrize("folder", [*SOURCE_FOLDERS, "benchmarks", "examples", "tests"])

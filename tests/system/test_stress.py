@@ -14,7 +14,7 @@ from jax import lax
 from numpy.testing import assert_allclose
 
 import anfgrad as ag
-from anfgrad.backend_xla.executables import Kernel
+from anfgrad.backend_xla.executables import Executable
 from anfgrad.dispatch.traces import CACHED_SIGNATURES
 from tests.support.api import counted
 
@@ -111,9 +111,9 @@ def test_an_evicted_signature_frees_its_executable(monkeypatch):
 
 @pytest.mark.parametrize("budget", [None, "min"])
 def test_a_collected_function_frees_its_executables_and_arrays(budget):
-    kernels = lambda: sum(type(x) is Kernel for x in objects())
+    executables = lambda: sum(type(x) is Executable for x in objects())
     captured, weight = jax.device_put(X), ag.Parameter(WEIGHTS[0])
-    watched, before = [weakref.ref(captured), weakref.ref(weight)], (kernels(), executables())
+    watched, before = [weakref.ref(captured), weakref.ref(weight)], (executables(), executables())
 
     def make(captured, weight):
         of_weights = lambda weights: loss([weight.value, *weights], captured)
@@ -121,9 +121,9 @@ def test_a_collected_function_frees_its_executables_and_arrays(budget):
 
     step = make(captured, weight)
     jax.block_until_ready(step(WEIGHTS))
-    assert kernels() > before[0]
+    assert executables() > before[0]
     del step, captured, weight
-    assert kernels() <= before[0]
+    assert executables() <= before[0]
     assert executables() <= before[1]
     assert [reference() for reference in watched] == [None, None]
 

@@ -7,16 +7,14 @@ import pytest
 from jax import lax
 
 import anfgrad as ag
-from anfgrad.backend_xla.rewrites import respell_for_cpu
-from anfgrad.ir.importer import trace
 from tests.support.gradient_check import random_array
 
 SIZES = dict(zip("bhqkde", (4, 2, 48, 40, 64, 56)))
 
 
 def nodes_after(fn, args, name):
-    graph = trace(lambda *args: jax.tree.leaves(fn(*args)), list(map(jax.typeof, args)))
-    return [n for g in respell_for_cpu(graph).walk() for n in g.nodes if n.op.name == name]
+    graph = ag.compile(fn).explain(*args).stages[-1].graph
+    return [n for g in graph.walk() for n in g.nodes if n.op.name == name]
 
 
 def check_value_and_gradients(fn, *args):

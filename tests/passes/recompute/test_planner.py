@@ -10,7 +10,7 @@ import pytest
 
 from anfgrad.ad.kgraph import Flow
 from anfgrad.backend_xla.targets import target_of
-from anfgrad.compiler.pipeline import Context
+from anfgrad.compiler.pipeline import Config
 from anfgrad.ir import ops
 from anfgrad.ir.analysis.cost import total_bytes
 from anfgrad.ir.graph import free_vars
@@ -44,16 +44,18 @@ def small_function(rng, length):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_a_cut_costs_within_a_tenth_of_the_best_set_of_nodes_to_rebuild(seed):
-    rng, context = random.Random(seed), Context(target_of(jax.devices()[0]))
+def test_a_cut_costs_within_a_tenth_of_the_best_set_of_nodes_to_recompute(seed):
+    rng, config = random.Random(seed), Config.of(target_of(jax.devices()[0]))
     graph, mark = small_function(rng, 8), ops.Cell(10 ** rng.uniform(-10.5, -8.5))
-    joint = context.differentiator.joint(graph, (True,) * len(graph.params), (Flow.FULL,), mark)
+    joint = config.planner.differentiator.joint(
+        graph, (True,) * len(graph.params), (Flow.FULL,), mark
+    )
 
     def cost(positions):
         again = [joint.forward[i] for i in sorted(positions)]
         kept = set(free_vars([*again, *joint.backward])) - {*joint.params, *joint.cotangents}
         shared = kept.intersection(joint.outputs)  # Whatever comes next may keep these too.
-        return context.costs.seconds(again) + mark.price * (
+        return config.costs.seconds(again) + mark.price * (
             total_bytes(kept) - total_bytes(shared) / 2
         )
 
@@ -61,7 +63,7 @@ def test_a_cut_costs_within_a_tenth_of_the_best_set_of_nodes_to_rebuild(seed):
     best = min(
         cost(some) for n in range(len(every) + 1) for some in itertools.combinations(every, n)
     )
-    assert best <= cost(ResidualChooser(context.costs)(joint, mark, None)) <= 1.1 * best
+    assert best <= cost(ResidualChooser(config.costs)(joint, mark, None)) <= 1.1 * best
 
 
 def random_segment(rng, i):

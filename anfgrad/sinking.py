@@ -11,7 +11,7 @@ from anfgrad.compiled import CompiledFunction
 from anfgrad.compiler.options import Options
 from anfgrad.ir.errors import refuse
 from anfgrad.ir.graph import selected
-from anfgrad.tracer.control_flow import convert
+from anfgrad.tracer.control_flow.conversion import convert
 from anfgrad.tracer.leaves import Template, traced_flags
 from anfgrad.tracer.nnx.calls import Copies, Originals
 from anfgrad.tracer.nnx.heap import identical, is_patch

@@ -1,10 +1,13 @@
 """Where in the user's code a node came from."""
 
 import functools
+import inspect
 import os
 import sys
 import sysconfig
 from collections.abc import Iterable
+from traceback import walk_stack
+from types import FrameType, FunctionType
 from typing import TypeAlias
 
 from jax.extend import source_info_util
@@ -12,6 +15,8 @@ from jax.extend import source_info_util
 Source: TypeAlias = source_info_util.SourceInfo | None
 
 _OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STANDARD_FOLDER = sysconfig.get_path("stdlib")
+# These are written for tracing already, so they are not converted, and no error names their lines.
 # fmt: off
 LIBRARIES = frozenset([
     "anfgrad", "chex", "diffrax", "einops", "equinox", "flax", "jax", "jaxlib", "jaxtyping",
@@ -25,15 +30,58 @@ LIBRARIES = frozenset([
 source_info_util.register_exclusion(_OUR_FOLDER)
 
 
+@functools.cache
+def library_of(module: str | None) -> str | None:
+    """The library that a module belongs to: "python" for the standard one, None for the user's.
+
+    This is the one definition of the user's code. Functions, frames, classes and files are each
+    judged by their module.
+    """
+    package = (module or "").partition(".")[0]
+    if package in LIBRARIES:
+        return package
+    if package in sys.stdlib_module_names:
+        # A user's code.py or statistics.py may shadow the standard one.
+        file = getattr(sys.modules.get(package), "__file__", None)
+        if file is None or file.startswith(_STANDARD_FOLDER):
+            return "python"
+    return None
+
+
+def is_users_function(function: FunctionType) -> bool:
+    # __module__ is no guide, because functools.wraps copies it.
+    return library_of(function.__globals__.get("__name__")) is None
+
+
+def is_users_frame(frame: FrameType) -> bool:
+    return library_of(frame.f_globals.get("__name__")) is None
+
+
+def users_classes(kind: type) -> list[type]:
+    return [base for base in kind.__mro__ if library_of(base.__module__) is None]
+
+
 @functools.lru_cache(maxsize=4096)
 def is_users_file(path: str) -> bool:
-    if path.startswith((_OUR_FOLDER, "<frozen", "<string>")):
-        return False
+    """Whether a message may name a line of this file. Generated code has no line to look up."""
+    return not path.startswith("<string>") and library_of(_package_of(path)) is None
+
+
+def _package_of(path: str) -> str | None:
+    """The package that a file is part of. JAX's tracebacks give files, and no modules."""
+    if path.startswith(_OUR_FOLDER):
+        return "anfgrad"
     folders = path.split(os.sep)
     for installed in ("site-packages", "dist-packages"):
         if installed in folders:
-            return folders[folders.index(installed) + 1] not in LIBRARIES
-    return not path.startswith(sysconfig.get_path("stdlib"))
+            return folders[folders.index(installed) + 1]
+    if path.startswith((_STANDARD_FOLDER, "<frozen")):
+        return "builtins"  # Any module of the standard library will do.
+    for name in LIBRARIES:  # An editable install may be anywhere.
+        roots = getattr(sys.modules.get(name), "__path__", ())
+        if any(path.startswith(root + os.sep) for root in roots):
+            return name
+    return None
 
 
 def _first_users_line(frames: Iterable[tuple[str, int]]) -> str | None:
@@ -54,11 +102,8 @@ def where(source: Source) -> str | None:
 
 def here() -> str | None:
     """The user's line that is running now."""
-    frames, frame = [], sys._getframe(1)
-    while frame.f_back is not None:
-        frame = frame.f_back
-        frames.append((frame.f_code.co_filename, frame.f_lineno))
-    return _first_users_line(frames)
+    frames = walk_stack(inspect.currentframe())
+    return _first_users_line((frame.f_code.co_filename, line) for frame, line in frames)
 
 
 def brief(source: Source) -> str:

@@ -14,8 +14,8 @@ from anfgrad.ir.limits import FOR_NESTING
 from anfgrad.ir.source import here, is_users_file
 from anfgrad.ir.types import TOKEN, Type
 from anfgrad.tracer.context import capturing, is_tracing
-from anfgrad.tracer.control_flow.reach import instance_fields
 from anfgrad.tracer.leaves import Template, traced_flags
+from anfgrad.tracer.objects import instance_fields
 
 
 class Capture(NamedTuple):

@@ -16,6 +16,7 @@ from anfgrad.dispatch.specialisation import Specialisation
 from anfgrad.ir import progress
 from anfgrad.tracer.capture import name_of
 from anfgrad.tracer.context import is_tracing
+from anfgrad.tracer.control_flow.runtime import converter
 from anfgrad.tracer.guards import reads
 from anfgrad.tracer.guards.guard import Guard, is_plain
 from anfgrad.tracer.signature import Arguments
@@ -108,7 +109,7 @@ class Traces:
             self._recompilations += 1
             changes = self._changes(arguments, signature, stale)
             reasons.log(name_of(self._fn), self._recompilations, changes)
-        with progress.compiling(name_of(self._fn)), reads.recording() as recorded:
+        with progress.compiling(name_of(self._fn)), reads.recording(converter) as recorded:
             progress.note("tracing")
             recorded.add(self._fn, name_of(self._fn))
             for leaf, name in reasons.static_leaves(self._fn, arguments, signature):

@@ -1,6 +1,5 @@
 """Runs a step that reads and writes Parameters, so that they all end up from one step."""
 
-import _signal  # type: ignore[import-not-found]
 import operator
 import signal
 from collections import Counter
@@ -12,6 +11,7 @@ import jax.numpy as jnp
 from anfgrad.backend_xla.schedule import Schedule
 from anfgrad.compiler.closed import Closed
 from anfgrad.tracer.parameter import STATE_LOCK, Parameter
+from anfgrad.tracer.python_compat import set_signal_handler
 
 T = TypeVar("T")
 _storage, _array, _is_shared = map(operator.attrgetter, ("storage", "array", "is_shared"))
@@ -93,14 +93,13 @@ def uninterrupted(fn: Callable[..., T], *args: Any) -> T:
     """Ctrl-C waits until `fn` has returned."""
     received: list[Any] = []
     try:
-        # `signal.signal` wraps this in enum lookups, which take a tenth of a small step's time.
-        previous = _signal.signal(signal.SIGINT, lambda *arguments: received.append(arguments))
+        previous = set_signal_handler(signal.SIGINT, lambda *arguments: received.append(arguments))
     except ValueError:  # Only the main thread handles signals, and this is another.
         previous = None
     try:
         return fn(*args)
     finally:
         if previous is not None:
-            _signal.signal(signal.SIGINT, previous)
+            set_signal_handler(signal.SIGINT, previous)
         if received:
             signal.raise_signal(signal.SIGINT)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from anfgrad.ir.errors import CompileError
-from anfgrad.tracer.control_flow import convert
+from anfgrad.tracer.control_flow.conversion import convert
 
 
 def staged(function):

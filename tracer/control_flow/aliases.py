@@ -6,8 +6,8 @@ is the same until one of them is changed.
 
 from typing import Any
 
-from anfgrad.tracer.control_flow.libraries import users_line
-from anfgrad.tracer.control_flow.mutation import first_change, parts_of
+from anfgrad.ir.source import here
+from anfgrad.tracer.control_flow.object_state import first_change, state_of
 from anfgrad.tracer.control_flow.session import active, refusal
 
 
@@ -19,10 +19,10 @@ class Copy:
         self.is_shared = originals is not None
         watched = (value, *originals) if originals is not None else ()
         self._kind = type(originals[0] if originals else value).__name__
-        self._states = [(part, parts_of(part)) for part in watched]
+        self._states = [(part, state_of(part)) for part in watched]
 
     def __call__(self) -> None:
-        if any(first_change(before, parts_of(part)) is not None for part, before in self._states):
+        if any(first_change(before, state_of(part)) is not None for part, before in self._states):
             raise refusal(
                 f"This traced condition decides which {self._kind} {self.name}"
                 " refers to, and one of them is changed in place afterwards.",
@@ -57,6 +57,6 @@ def iterated(value: Any) -> Any:
         raise refusal(
             f"The order of the keys in {copy.name} depends on the condition at {copy.where}.",
             "Give it one order on every path (jax.tree.map sorts them), or index it by key.",
-            users_line(),
+            here(),
         )
     return value

@@ -18,7 +18,8 @@ from anfgrad.tracer.control_flow.paths import (
     label,
     trace_path,
 )
-from anfgrad.tracer.control_flow.session import Site, on_this_path, opened
+from anfgrad.tracer.control_flow.session import on_this_path, opened
+from anfgrad.tracer.control_flow.site import Site
 
 Block = Callable[[], Jump | None]
 

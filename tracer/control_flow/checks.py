@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from anfgrad.tracer.control_flow.branches import stage_branch
-from anfgrad.tracer.control_flow.session import Site, on_this_path
-from anfgrad.tracer.control_flow.stand_ins import Tracer
+from anfgrad.tracer.control_flow.python_types import Tracer
+from anfgrad.tracer.control_flow.session import on_this_path
+from anfgrad.tracer.control_flow.site import Site
 
 _CONVERSIONS: dict[str | None, Callable[[Any], Any]] = {"r": repr, "s": str, "a": ascii}
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from anfgrad.tracer.control_flow.libraries import users_line
+from anfgrad.ir.source import here
+from anfgrad.tracer.control_flow.python_types import Tracer, mark
 from anfgrad.tracer.control_flow.session import active, refusal
-from anfgrad.tracer.control_flow.stand_ins import Tracer, mark
 
 _BOOL: frozenset[type] = frozenset([bool])
 
@@ -18,7 +18,7 @@ def truth(value: Any) -> Any:
         raise refusal(
             f"This condition is an array of shape {value.shape}, which is neither true nor false.",
             "Reduce it with .any() or .all(), or choose for each element with jnp.where.",
-            users_line(),
+            here(),
         )
     scalar = jnp.reshape(value, ()) if value.shape else value
     return scalar if scalar.dtype == bool else scalar != 0

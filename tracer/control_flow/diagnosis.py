@@ -6,7 +6,7 @@ import traceback
 import jax
 
 from anfgrad.ir.errors import CompileError
-from anfgrad.tracer.control_flow.libraries import is_users_frame
+from anfgrad.ir.source import is_users_frame
 from anfgrad.tracer.control_flow.recompile import is_converted, why_not_converted
 from anfgrad.tracer.control_flow.session import Session
 

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.interpreters.ad import zeros_like_aval
 
-from anfgrad.tracer.control_flow import aliases, stand_ins
-from anfgrad.tracer.control_flow.libraries import library_of
-from anfgrad.tracer.control_flow.stand_ins import Tracer
+from anfgrad.ir.source import library_of
+from anfgrad.tracer.control_flow import aliases, python_types
+from anfgrad.tracer.control_flow.python_types import Tracer
 from anfgrad.tracer.leaves import NUMBERS
 
 
@@ -90,7 +90,7 @@ class Describer:
             return Known(value)
         if isinstance(value, Tracer):
             self.outputs.append(value)
-            return Slot(jax.typeof(value), stand_ins.origins_of(value), len(self.outputs) - 1)
+            return Slot(jax.typeof(value), python_types.origins_of(value), len(self.outputs) - 1)
         if id(value) in self._trees:
             tree = self._trees[id(value)][1]
             tree.originals = ()
@@ -137,7 +137,7 @@ def _expanded(form: Form) -> Form:
         return form
     if _is_array(form.value):
         originals = (form.value,) if isinstance(form.value, np.ndarray) else ()
-        return Slot(jax.typeof(form.value), stand_ins.origins_of(form.value), None, originals)
+        return Slot(jax.typeof(form.value), python_types.origins_of(form.value), None, originals)
     return _open(form.value) or form
 
 
@@ -274,7 +274,7 @@ def _cast(value: Any, aval: Any) -> Any:
 def build(form: Form, arrays: Iterator[Any], name: str, where: str) -> Any:
     """The value of this form, for the variable `name` and the traced condition at `where`."""
     if isinstance(form, Slot):
-        array = stand_ins.mark(next(arrays), form.origins)
+        array = python_types.mark(next(arrays), form.origins)
         if form.originals:
             aliases.record(aliases.Copy(array, form.originals, name, where, lost_order=False))
         return array

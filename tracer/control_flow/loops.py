@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import gc
 import itertools
 import operator
 from collections.abc import Callable, Iterator
@@ -12,16 +11,18 @@ from typing import Any, NoReturn
 import jax.numpy as jnp
 from jax import lax
 
-from anfgrad.tracer.control_flow import aliases, jumps, stand_ins
+from anfgrad.ir.source import here, is_users_frame, library_of
+from anfgrad.tracer.control_flow import aliases, jumps, python_types
 from anfgrad.tracer.control_flow.branches import Block, stage_branch, stage_choice
 from anfgrad.tracer.control_flow.checks import check_at_run_time
 from anfgrad.tracer.control_flow.jumps import BREAK, CONTINUE, NEXT, Jump, landed, may_run_on
-from anfgrad.tracer.control_flow.libraries import is_users_frame, library_of, users_line
 from anfgrad.tracer.control_flow.mutation import Watch
 from anfgrad.tracer.control_flow.paths import Variables
-from anfgrad.tracer.control_flow.session import Site, opened, refusal
-from anfgrad.tracer.control_flow.stand_ins import Tracer
+from anfgrad.tracer.control_flow.python_types import Tracer
+from anfgrad.tracer.control_flow.session import opened, refusal
+from anfgrad.tracer.control_flow.site import Site
 from anfgrad.tracer.control_flow.while_loops import stage_loop
+from anfgrad.tracer.python_compat import referents
 
 Body = Callable[[Any], Jump | None]
 
@@ -40,7 +41,7 @@ class TracedRange:
         raise refusal(
             "This range has a traced length, so only a for statement can loop over it, directly.",
             "Write `for i in range(n):`, and accumulate into a variable.",
-            users_line(),
+            here(),
         )
 
     def __reversed__(self) -> "TracedRange":
@@ -60,7 +61,7 @@ def any_range(*bounds: Any) -> range | TracedRange:
     values = [_python_int(bound) for bound in bounds]
     start, stop, step = [0, *values, 1] if len(values) == 1 else [*values, 1][:3]
     if isinstance(step, Tracer):
-        check_at_run_time(Site(users_line() or ""), step != 0, lambda: "range() step is zero")
+        check_at_run_time(Site(here() or ""), step != 0, lambda: "range() step is zero")
     return TracedRange(start, stop, step)
 
 
@@ -71,7 +72,7 @@ def _python_int(bound: Any) -> Any:
         raise refusal(
             f"range() takes integers, and this is {bound.dtype}{list(bound.shape)}.",
             "Cast it with .astype(int).",
-            users_line(),
+            here(),
         )
     return lax.full_like(jnp.asarray(0), bound)  # Weakly typed, like Python's ints.
 
@@ -173,7 +174,7 @@ def _stage_range(site: Site, items: TracedRange, body: Body, jump: Jump | None) 
         return in_range if jump is None else (jump.kind == NEXT) & in_range
 
     def trip() -> tuple[Jump | None, Any]:
-        jump = _run_trip(body, stand_ins.mark(index.cell_contents, frozenset([int])))
+        jump = _run_trip(body, python_types.mark(index.cell_contents, frozenset([int])))
         index.cell_contents += items.step
         return jump, another(jump)
 
@@ -204,7 +205,7 @@ def _runs_users_code(part: object) -> bool:
         return False
     return any(
         (isinstance(part, Iterator) and callable(inner)) or _runs_users_code(inner)
-        for inner in gc.get_referents(part)
+        for inner in referents(part)
         if not isinstance(inner, type)
     )
 

@@ -1,13 +1,11 @@
 """Trace one path through the user's code: a branch, or one trip of a loop."""
 
-import dis
-import traceback
 from collections.abc import Callable, Sequence
-from types import CellType, FunctionType
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import get_opaque_trace_state, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, get_opaque_trace_state, jaxpr_as_fun
 
 from anfgrad.ir.errors import CompileError
 from anfgrad.tracer.control_flow import forms
@@ -15,8 +13,13 @@ from anfgrad.tracer.control_flow.forms import DEAD, UNBOUND, Form, MismatchError
 from anfgrad.tracer.control_flow.jumps import RAN_ON, RETURN, Jump
 from anfgrad.tracer.control_flow.mutation import Watch
 from anfgrad.tracer.control_flow.recompile import is_converted
-from anfgrad.tracer.control_flow.session import Region, Session, Site, refusal
+from anfgrad.tracer.control_flow.session import OpenPath, Session, refusal
+from anfgrad.tracer.control_flow.site import Site
+from anfgrad.tracer.nnx.flax_compat import refused_objects
+from anfgrad.tracer.objects import cell_value, closure_cells
+from anfgrad.tracer.python_compat import is_at_raise
 
+# A path's Jump is joined as two more variables, with these names.
 KIND, RESULT = "<kind>", "<result>"
 MOST_RECURSION = 24
 
@@ -30,12 +33,12 @@ class Variables:
             name: cell
             for block in self.blocks
             if isinstance(block, FunctionType)
-            for name, cell in zip(block.__code__.co_freevars, block.__closure__ or ())
+            for name, cell in closure_cells(block).items()
         }
         self.cells = {name: cells[name] for name in site.assigned if name in cells}
 
     def read(self) -> dict[str, Any]:
-        return {name: _contents(cell) for name, cell in self.cells.items()}
+        return {name: cell_value(cell, UNBOUND) for name, cell in self.cells.items()}
 
     def write(self, values: dict[str, Any]) -> None:
         for name, cell in self.cells.items():
@@ -48,15 +51,8 @@ class Variables:
         return Watch(self.blocks, self.cells.values())
 
 
-def _contents(cell: CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return UNBOUND
-
-
 class Path(NamedTuple):
-    jaxpr: Any
+    jaxpr: ClosedJaxpr
     forms: dict[str, Form]  # Of each variable, of KIND and of RESULT.
     kinds: frozenset[int]
 
@@ -85,21 +81,21 @@ def trace_path(
     `outer` holds the objects that were there before this trace.
     """
     site, before = variables.site, variables.read()
-    if sum(region.site is site for region in session.regions) >= MOST_RECURSION:
+    if sum(path.site is site for path in session.open_paths) >= MOST_RECURSION:
         raise _recursion(site)
     session.has_staged = True
     ends: list[tuple[dict[str, Form], frozenset[int]]] = []
 
     def path(*inputs: Any) -> list[Any]:
         taken, watch = start(*inputs)
-        session.regions.append(Region(site, get_opaque_trace_state(), taken))
+        session.open_paths.append(OpenPath(site, get_opaque_trace_state(), taken))
         try:
             jump = block() or RAN_ON
         except Exception as error:
             _explain(error, session, site, watch)
             raise
         finally:
-            session.regions.pop()
+            session.open_paths.pop()
             values = variables.read()
             variables.write(before)
             changed = watch.changed()
@@ -163,16 +159,15 @@ def _explain(error: Exception, session: Session, site: Site, watch: Watch) -> No
             "Use separate ifs that return, or lax.switch; write a recursion as a while loop.",
             site.where,
         ) from None
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    if type(error).__name__ == "TraceContextError":  # Flax NNX stops the change before we see it.
-        owners = (frame.f_locals.get("self") for frame in reversed(frames))
+    if (
+        owners := refused_objects(error)
+    ) is not None:  # Flax stopped a change before `watch` could.
         names = (watch.name_of(owner) for owner in owners if owner in watch)
         raise _mutation(next(names, "an NNX variable"), site) from error
     last = error.__traceback__
     while last and last.tb_next:
         last = last.tb_next
-    code = frames[-1].f_code
-    if last and is_converted(code) and code.co_code[last.tb_lasti] == dis.opmap["RAISE_VARARGS"]:
+    if last and is_converted(code := last.tb_frame.f_code) and is_at_raise(last):
         raise refusal(
             f"{error!r} is raised under the traced condition at {site.where}, whose sides are both"
             " traced before the condition is known.",

@@ -4,20 +4,23 @@ import ast
 import builtins
 import re
 import weakref
-from types import CodeType, FunctionType
+from collections.abc import Callable
+from types import CodeType, ModuleType
 from typing import Any
 
 from anfgrad.tracer.control_flow import syntax
-from anfgrad.tracer.control_flow.names import names_of
-from anfgrad.tracer.control_flow.rewrite import BLOCK_PREFIX, Rewriter
-from anfgrad.tracer.control_flow.rewrite_expressions import RUNTIME
-from anfgrad.tracer.control_flow.source import (
+from anfgrad.tracer.control_flow.definitions import (
     NoSourceError,
     compile_quietly,
-    find_source,
+    find_definition,
     future_flags,
-    nested_code,
 )
+from anfgrad.tracer.control_flow.rewrite import BLOCK_PREFIX, Rewriter
+from anfgrad.tracer.control_flow.rewrite_expressions import RUNTIME
+from anfgrad.tracer.python_compat import names_of, nested_code, with_constants
+
+# `converted_code` with its runtime given. The runtime converts callees, so it is passed down.
+Converter = Callable[[CodeType, dict[str, Any]], CodeType | None]
 
 _FACTORY, _FUNCTION = "<factory>", "<function>"
 _BLOCK_IN_QUALNAME = re.compile(rf"{BLOCK_PREFIX}\d+>\.<locals>\.")
@@ -28,15 +31,19 @@ _refusals: dict[int, str] = {}
 _already_converted: dict[int, None] = {}
 
 
-def converted_code(function: FunctionType) -> CodeType | None:
-    """None if the function needs no conversion, or cannot have one."""
-    code = function.__code__
+def converted_code(
+    runtime: ModuleType, code: CodeType, namespace: dict[str, Any]
+) -> CodeType | None:
+    """Code that calls `runtime`, for a function with this code and these globals.
+
+    None if the code is converted already, or cannot be.
+    """
     key = id(code)
     if key in _already_converted or key in _refusals:
         return None
     if key not in _converted:
         try:
-            result = _convert(function)
+            result = _convert(runtime, code, namespace)
         except NoSourceError as error:
             _remember(_refusals, code, str(error))
             return None
@@ -57,16 +64,13 @@ def why_not_converted(code: CodeType) -> str | None:
 
 
 def _remember(table: dict[int, Any], code: CodeType, value: object) -> None:
-    table[id(code)] = value
+    table.setdefault(id(code), value)  # Of two threads that convert it at once, the first wins.
     weakref.finalize(code, table.pop, id(code), None)
 
 
-def _convert(function: FunctionType) -> CodeType:
-    from anfgrad.tracer.control_flow import runtime  # It converts callees, so it imports us.
-
-    code = function.__code__
-    node, class_name = find_source(function)
-    unshadowed_builtins = vars(builtins).keys() - function.__globals__.keys() - {*code.co_freevars}
+def _convert(runtime: ModuleType, code: CodeType, namespace: dict[str, Any]) -> CodeType:
+    node, class_name = find_definition(code, namespace)
+    unshadowed_builtins = vars(builtins).keys() - namespace.keys() - {*code.co_freevars}
     rewriter = Rewriter(code.co_filename, class_name, names_of(code).outer - unshadowed_builtins)
     for argument in ast.walk(node.args):
         if isinstance(argument, ast.arg):
@@ -80,7 +84,7 @@ def _convert(function: FunctionType) -> CodeType:
         rewriter.rewrite_body(node)
         inner = syntax.define(_FUNCTION, node.args, node.body)
         inner.__class__ = type(node)
-    if code.co_freevars:  # The closure has to keep its layout, even for names now unused.
+    if code.co_freevars:  # The function's closure must still fit, even if a name is now unused.
         has_docstring = ast.get_docstring(inner) is not None
         inner.body.insert(has_docstring, ast.Nonlocal(list(code.co_freevars)))
 
@@ -101,7 +105,7 @@ def _convert(function: FunctionType) -> CodeType:
 def _finish(
     code: CodeType, constants: dict[str, Any], prefix: str, qualname: str, name: str
 ) -> CodeType:
-    """Fill in the constants that syntax cannot spell, and give blocks their function's name."""
+    """Fill in the constants that have no literal, and give blocks their function's name."""
 
     def renamed(text: str) -> str:
         return _BLOCK_IN_QUALNAME.sub("", text.replace(prefix, qualname))
@@ -116,8 +120,6 @@ def _finish(
             return constants.get(constant, renamed(constant) if prefix in constant else constant)
         return constant
 
-    return code.replace(
-        co_consts=tuple(map(finished, code.co_consts)),
-        co_name=name,
-        co_qualname=renamed(code.co_qualname),
+    return with_constants(code, finished).replace(
+        co_name=name, co_qualname=renamed(code.co_qualname)
     )

@@ -7,15 +7,16 @@ from collections.abc import Callable
 from types import BuiltinMethodType
 from typing import Any
 
+from anfgrad.ir.source import here
 from anfgrad.tracer import printing
-from anfgrad.tracer.control_flow import aliases, stand_ins
+from anfgrad.tracer.control_flow import aliases, python_types
 from anfgrad.tracer.control_flow.branches import stage_choice
 from anfgrad.tracer.control_flow.checks import holds_tracer
 from anfgrad.tracer.control_flow.conditions import python_bool, truth
-from anfgrad.tracer.control_flow.libraries import users_line
 from anfgrad.tracer.control_flow.loops import any_range
-from anfgrad.tracer.control_flow.session import Site, under_traced_condition
-from anfgrad.tracer.control_flow.stand_ins import Tracer
+from anfgrad.tracer.control_flow.python_types import Tracer
+from anfgrad.tracer.control_flow.session import under_traced_condition
+from anfgrad.tracer.control_flow.site import Site
 from anfgrad.tracer.leaves import NUMBERS
 
 
@@ -36,7 +37,7 @@ def _extreme(builtin: Callable, beats: Callable, *values: Any, **options: Any) -
         wins = truth(beats(item, best))
         if isinstance(wins, bool):
             return item if wins else best
-        return stage_choice(Site(users_line() or ""), wins, lambda: item, lambda: best)
+        return stage_choice(Site(here() or ""), wins, lambda: item, lambda: best)
 
     return functools.reduce(better, items)
 
@@ -44,16 +45,16 @@ def _extreme(builtin: Callable, beats: Callable, *values: Any, **options: Any) -
 def _isinstance(value: Any, kinds: Any) -> bool:
     answer = isinstance(value, kinds)
     if isinstance(value, Tracer):
-        origins = stand_ins.origins_of(value).intersection(NUMBERS)
+        origins = python_types.origins_of(value).intersection(NUMBERS)
         if any(issubclass(origin, kinds) != answer for origin in origins):
-            raise stand_ins.became_traced("isinstance()", "Test it before the traced condition.")
+            raise python_types.became_traced("isinstance()", "Test it before the traced condition.")
     return answer
 
 
 def formatted(value: Any) -> Any:
     """A value that is about to become text, which may go on to be a key."""
-    if stand_ins.is_python_number(value):
-        raise stand_ins.became_traced("Formatting", "Pass it to print, or use it as an array.")
+    if python_types.is_python_number(value):
+        raise python_types.became_traced("Formatting", "Pass it to print, or use it as an array.")
     return value
 
 

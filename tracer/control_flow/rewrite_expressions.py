@@ -9,7 +9,7 @@ import dataclasses
 from typing import Any
 
 from anfgrad.tracer.control_flow import syntax
-from anfgrad.tracer.control_flow.session import Site
+from anfgrad.tracer.control_flow.site import Site
 from anfgrad.tracer.control_flow.syntax import call, load, placed, thunk
 
 RUNTIME = "<anfgrad runtime>"

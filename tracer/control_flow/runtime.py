@@ -1,9 +1,10 @@
-"""Everything that converted code calls. The rewrite names these functions, and no others."""
+"""Everything that converted code calls. The rewrite names no function outside this module."""
 
 import builtins
 import contextlib
 import functools
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,24 +12,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from anfgrad.tracer.control_flow import aliases, jumps, stand_ins
+from anfgrad.ir.source import here, library_of
+from anfgrad.tracer.control_flow import aliases, jumps, python_types, recompile
 from anfgrad.tracer.control_flow.aliases import iterated
 from anfgrad.tracer.control_flow.branches import Block, stage_branch, stage_choice
 from anfgrad.tracer.control_flow.checks import check_at_run_time, field, text, text_now
 from anfgrad.tracer.control_flow.conditions import negation, truth
 from anfgrad.tracer.control_flow.forms import MaybeBound, Unusable
 from anfgrad.tracer.control_flow.jumps import Jump, returning
-from anfgrad.tracer.control_flow.libraries import library_of, users_line
 from anfgrad.tracer.control_flow.loops import endless_loop, for_loop, proceed, while_loop
+from anfgrad.tracer.control_flow.python_types import Tracer, like_operands, number
 from anfgrad.tracer.control_flow.replaced_builtins import formatted, replacement_for
-from anfgrad.tracer.control_flow.session import (
-    Site,
-    active,
-    opened,
-    refusal,
-    under_traced_condition,
-)
-from anfgrad.tracer.control_flow.stand_ins import Tracer, like_operands, number
+from anfgrad.tracer.control_flow.session import active, opened, refusal, under_traced_condition
+from anfgrad.tracer.control_flow.site import Site
 from anfgrad.tracer.guards.read_hooks import (
     imported,
     may_rebind,
@@ -62,10 +58,13 @@ __all__ = [
 
 Thunk = Callable[[], Any]
 
+# Converted code calls this module, which converts the functions that the code goes on to call.
+converter: recompile.Converter = functools.partial(recompile.converted_code, sys.modules[__name__])
+
 
 def reach(value: Any) -> Any:
     if active.session:
-        active.session.reach.add(value)
+        active.session.reach.add(value, converter)
     return value
 
 
@@ -76,10 +75,10 @@ def callee(function: Any) -> Any:
 def read(value: Any) -> Any:
     kind = type(value)
     if kind is Unusable:
-        raise refusal(value.cause, value.next_step, users_line())
+        raise refusal(value.cause, value.next_step, here())
     if kind is MaybeBound:
         message = f"{value.cause} Give it a value before that line."
-        check_at_run_time(Site(users_line() or ""), value.is_bound, lambda: message)
+        check_at_run_time(Site(here() or ""), value.is_bound, lambda: message)
         return value.value
     return value
 
@@ -87,12 +86,12 @@ def read(value: Any) -> Any:
 def updated(name: str, value: Any, adds: bool) -> Any:
     """The variable on the left of `+=` or its like."""
     value = read(value)
-    if isinstance(value, Tracer) and np.ndarray in stand_ins.origins_of(value):
+    if isinstance(value, Tracer) and np.ndarray in python_types.origins_of(value):
         raise refusal(
             f"`{name}` is a NumPy array, which this line changes in place, and a traced condition"
             " has made it traced.",
             f"Write `{name} = {name} + ...`, or start from a jax.numpy array.",
-            users_line(),
+            here(),
         )
     return number(value) if adds else value
 
@@ -136,7 +135,7 @@ def result(jump: Jump) -> Any:
             "The function returns a value on some paths through a traced condition, and None, by"
             " reaching its end, on others.",
             "End it with a return of the same shape and structure.",
-            users_line(),
+            here(),
         )
     return jump.value
 
@@ -147,7 +146,7 @@ def whole(jump: Jump) -> Jump:
             "A return, break or continue on a traced condition cannot leave a `finally`, or a `try`"
             " that has an `else`.",
             "Set a variable here, and jump after the try statement.",
-            users_line(),
+            here(),
         )
     return jump
 
@@ -162,22 +161,24 @@ def holds(site: Site, condition: Any, message: Thunk) -> bool:
 
 def identical(test: str, left: Any, right: Any) -> bool:
     if left is not right and (_may_be(left, right) or _may_be(right, left)):
-        raise stand_ins.became_traced(f"`{test}`", "Test its truth, or compare it with ==.")
+        raise python_types.became_traced(f"`{test}`", "Test its truth, or compare it with ==.")
     return left is right
 
 
 def _may_be(chosen: Any, other: Any) -> bool:
     """Whether, on some path, Python would have had the very object `other` here."""
-    if stand_ins.is_chosen(chosen):
-        return isinstance(other, Tracer | jax.Array) or type(other) in stand_ins.origins_of(chosen)
+    if python_types.is_chosen(chosen):
+        return isinstance(other, Tracer | jax.Array) or type(other) in python_types.origins_of(
+            chosen
+        )
     return type(chosen) is type(other) and aliases.is_copy(chosen)
 
 
 def inspected(what: str, subject: Any) -> Any:
     """The argument of type(), or the subject of a `match` with patterns like `True` or `int()`."""
     parts = subject if isinstance(subject, tuple | list) else [subject]
-    if any(isinstance(part, Tracer) and stand_ins.origins_of(part) for part in parts):
-        raise stand_ins.became_traced(what, "Test its value, with if.")
+    if any(isinstance(part, Tracer) and python_types.origins_of(part) for part in parts):
+        raise python_types.became_traced(what, "Test its value, with if.")
     return subject
 
 
@@ -213,7 +214,7 @@ def _check_fits(site: Site, operation: Callable[[Any, Any], Any], *operands: Any
 
 
 def _is_traced_int(value: Any) -> bool:
-    return stand_ins.is_python_number(value) and jnp.issubdtype(value.dtype, jnp.integer)
+    return python_types.is_python_number(value) and jnp.issubdtype(value.dtype, jnp.integer)
 
 
 def text_for(printer: Any, message: Any) -> Any:

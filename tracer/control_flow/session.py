@@ -4,41 +4,33 @@ import contextlib
 import dataclasses
 import threading
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import get_opaque_trace_state
 
 from anfgrad.ir.errors import CompileError
-
-if TYPE_CHECKING:
-    from anfgrad.tracer.control_flow.reach import Reach
-
-
-class Site(NamedTuple):
-    """One place in the user's code that may be staged."""
-
-    where: str
-    assigned: tuple[str, ...] = ()  # The function's variables that it may bind.
-    outlive_return: tuple[str, ...] = ()  # Those of them that can be read after a return.
+from anfgrad.tracer.control_flow.reach import Reach
+from anfgrad.tracer.control_flow.site import Site
 
 
-class Region(NamedTuple):
+class OpenPath(NamedTuple):
     """A branch or a loop body that is being traced."""
 
     site: Site
-    trace: object
-    taken: Callable[[], jax.Array]
+    trace: object  # JAX's trace state within it.
+    taken: Callable[[], jax.Array]  # Whether it, and every path around it, runs.
 
 
 @dataclasses.dataclass
 class Session:
-    reach: "Reach"
-    regions: list[Region] = dataclasses.field(default_factory=list)
-    has_staged: bool = False  # From then on, jax.jit would have refused the program.
+    reach: Reach = dataclasses.field(default_factory=Reach)
+    open_paths: list[OpenPath] = dataclasses.field(default_factory=list)
+    has_staged: bool = False  # Whether any condition was traced, which jax.jit would refuse.
     has_mutated: bool = False  # A traced path changed an object, so it cannot be tried again.
-    unstaged_depth: int = 0
+    unstaged_depth: int = 0  # How many open `try`s catch JAX's error for a traced condition.
     escaped: CompileError | None = None  # To raise if the user's code swallows an exception.
+    # Run when the session ends. Each is filed under the id of the value that it checks.
     final_checks: dict[int, Callable[[], None]] = dataclasses.field(default_factory=dict)
 
     def check_nothing_swallowed(self) -> None:
@@ -56,12 +48,10 @@ active = _Active()
 @contextlib.contextmanager
 def opened() -> Iterator[Session]:
     """The running session, or a new one that lasts as long as the `with` block."""
-    from anfgrad.tracer.control_flow.reach import Reach  # The rewrite that it runs needs Site.
-
     if active.session:
         yield active.session
         return
-    session = active.session = Session(Reach())
+    session = active.session = Session()
     try:
         yield session
         session.check_nothing_swallowed()
@@ -81,9 +71,12 @@ def refusal(cause: str, next_step: str, where: str | None) -> CompileError:
 
 
 def under_traced_condition() -> bool:
-    """Whether we are directly in a region. A trace between may be one that JAX caches."""
-    regions = active.session.regions if active.session else []
-    return bool(regions) and regions[-1].trace == get_opaque_trace_state()
+    """Whether the running code is directly in a traced branch or loop body.
+
+    Within a `jax.jit` there it is not: JAX may reuse that trace under another condition.
+    """
+    paths = active.session.open_paths if active.session else []
+    return bool(paths) and paths[-1].trace == get_opaque_trace_state()
 
 
 def on_this_path() -> Callable[[Any], Any]:
@@ -92,6 +85,6 @@ def on_this_path() -> Callable[[Any], Any]:
     Under vmap every lane runs every branch, so a check or a loop has to know if its lane counts.
     """
     if active.session and under_traced_condition():
-        taken = active.session.regions[-1].taken
+        taken = active.session.open_paths[-1].taken
         return lambda condition: taken() & condition
     return lambda condition: condition

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any, TypeVar
 
-from anfgrad.tracer.control_flow.libraries import library_of
+from anfgrad.ir.source import library_of
 from anfgrad.tracer.guards.guard import MISSING, is_plain
 from anfgrad.tracer.guards.reads import Reads, active
 

@@ -9,10 +9,8 @@ import collections
 import contextlib
 import dataclasses
 import functools
-import gc
 import inspect
 import itertools
-import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from types import (
@@ -28,14 +26,14 @@ from typing import Any
 import jax
 import numpy as np
 
+from anfgrad.ir.source import is_users_function, library_of
 from anfgrad.tracer.control_flow import session
-from anfgrad.tracer.control_flow.libraries import is_users_function, library_of
-from anfgrad.tracer.control_flow.names import names_of
-from anfgrad.tracer.control_flow.reach import instance_fields
-from anfgrad.tracer.control_flow.recompile import converted_code
-from anfgrad.tracer.control_flow.source import nested_code
+from anfgrad.tracer.control_flow.recompile import Converter
 from anfgrad.tracer.guards.guard import MISSING, Guard, Place, is_plain
+from anfgrad.tracer.nnx.flax_compat import loaded_nnx
+from anfgrad.tracer.objects import ATTRIBUTE, UNNAMED, instance_fields, parts_of
 from anfgrad.tracer.parameter import Parameter
+from anfgrad.tracer.python_compat import mapping_behind, names_of, nested_code
 
 MOST_ITEMS = 1000  # Of a container that is used whole. Past this, only its length is checked.
 _MOST_NESTING = 4
@@ -45,7 +43,8 @@ _MUTATORS = frozenset({"add", "append", "clear", "extend", "insert", "update"})
 
 
 class Reads:
-    def __init__(self) -> None:
+    def __init__(self, converter: Converter) -> None:
+        self._converter = converter
         self._first: dict[Hashable, Place] = {}  # As each was when the trace first met it.
         self._read: dict[Hashable, None] = {}
         self._outside: dict[int, tuple[Any, str]] = {}  # By id: the object, and its name.
@@ -77,7 +76,7 @@ class Reads:
             self.parameters.add(value)
         if isinstance(value, type | ModuleType) or nesting > _MOST_NESTING:
             return
-        for part_name, part in itertools.islice(_parts(value, name), MOST_ITEMS):
+        for part_name, part in itertools.islice(_named_parts(value, name), MOST_ITEMS):
             self._follow(part, part_name, nesting + 1)
 
     def include(self, guard: Guard) -> None:
@@ -152,17 +151,20 @@ class Reads:
         """The user's method will report its own reads. A library's may read anything."""
         if not (isinstance(method, FunctionType) and is_users_function(method)):
             self._open(owner, read)
-        elif session.active.session and converted_code(method):
-            session.active.session.reach.add(method)
+        elif session.active.session and self._converted(method):
+            session.active.session.reach.add(method, self._converter)
         else:
             self.add(method, name)
+
+    def _converted(self, function: FunctionType) -> CodeType | None:
+        return self._converter(function.__code__, function.__globals__)
 
     def guard(self) -> Guard | None:
         searched: set[FunctionType] = set()
         while pending := [function for function in self._functions if function not in searched]:
             searched.update(pending)
             for function in pending:
-                code: CodeType = converted_code(function) or function.__code__
+                code = self._converted(function) or function.__code__
                 if self.ran.isdisjoint(map(id, nested_code(code))):
                     self._guess(function)
         places = {key: self._first[key] for key in self._read if self._first[key].holds()}
@@ -198,10 +200,10 @@ class Reads:
         elif isinstance(container, collections.ChainMap):
             self.attribute(container, "maps", read=read, whole=True)
         elif isinstance(container, MappingProxyType):
-            (shown,) = gc.get_referents(container)
+            shown = mapping_behind(container)
             self._follow(shown, name)
             self._open(shown, read)
-        nnx = sys.modules.get("flax.nnx")
+        nnx = loaded_nnx()
         if nnx and read and isinstance(container, nnx.Pytree | nnx.Variable):
             self._open_nnx(nnx, container, name)
         if isinstance(container, _MUTABLE):
@@ -225,7 +227,9 @@ class Reads:
             if isinstance(node, nnx.Variable):
                 self._meet(id(node), name, node.get_raw_value, True, False)
             elif isinstance(node, nnx.Module):
-                for key in (key for key, x in vars(node).items() if isinstance(x, bool | float)):
+                for key in (
+                    key for key, x in instance_fields(node).items() if isinstance(x, bool | float)
+                ):
                     get = functools.partial(getattr, node, key, MISSING)
                     self._meet((id(node), ".", key), f"{name}.{key}", get, True, False)
 
@@ -275,19 +279,19 @@ def _is_self_of(function: FunctionType, value: Any) -> bool:
     )
 
 
-def _parts(value: Any, name: str) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, dict):
-        yield from ((f"{name}[{key!r}]", part) for key, part in dict.items(value))
-    elif isinstance(value, list | tuple):
-        yield from ((f"{name}[{i}]", part) for i, part in enumerate(value))
-    elif isinstance(value, MethodType):
-        yield from (("self", value.__self__), (name, value.__func__))
-    elif isinstance(value, functools.partial):
-        yield from ((name, value.func), (f"{name}.args", value.args), *value.keywords.items())
-    elif isinstance(value, FunctionType):
-        yield from ((f"{name}.__defaults__", value.__defaults__), (name, value.__kwdefaults__))
-    if library_of(type(value).__module__) != "anfgrad":
-        yield from ((f"{name}.{key}", part) for key, part in instance_fields(value).items())
+def _named_parts(value: object, name: str) -> Iterator[tuple[str, Any]]:
+    """The parts of `value`, each with the name that the user would know it by."""
+    is_ours = library_of(type(value).__module__) == "anfgrad"
+    for step, key, part in parts_of(value):
+        if step != UNNAMED:
+            if not (is_ours and step == ATTRIBUTE):
+                yield name + step.format(key), part
+        elif key == "keywords":
+            yield from part.items()
+        elif key == "__self__":
+            yield "self", part
+        else:
+            yield f"{name}.{key}" if key in ("args", "__defaults__") else name, part
 
 
 def _is_stored(owner: Any, key: str, found: Any) -> bool:
@@ -315,9 +319,9 @@ active = _Active()
 
 
 @contextlib.contextmanager
-def recording() -> Iterator[Reads]:
+def recording(converter: Converter) -> Iterator[Reads]:
     outer = active.reads
-    reads = active.reads = Reads()
+    reads = active.reads = Reads(converter)
     try:
         yield reads
     finally:

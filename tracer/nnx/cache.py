@@ -1,14 +1,14 @@
 """Packs the NNX objects of a compiled call without taking them apart again."""
 
-import gc
-import itertools
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 
+from anfgrad.tracer.nnx.flax_compat import namespace
 from anfgrad.tracer.nnx.heap import Heap, Patch, identical, interned, is_object, is_variable
+from anfgrad.tracer.python_compat import contents_of_all, referents
 
 _CACHED_SNAPSHOTS = 8
 
@@ -24,19 +24,16 @@ class Snapshot:
             self._patches.append((interned(patch.layout, heap.objects), variables, patch.arrays))
         self._variables = list(filter(is_variable, heap.objects))
         self._metadata = [variable.get_metadata() for variable in self._variables]
-        self._containers = _containers([vars(x) for x in heap.objects if not is_variable(x)])
+        self._containers = _containers([namespace(x) for x in heap.objects if not is_variable(x)])
         self._dicts = [container for container in self._containers if isinstance(container, dict)]
-        self._held = self._holdings()
+        self._held = contents_of_all(self._containers, self._dicts)
         # A cached snapshot must not keep a deleted model's weights alive.
         given = set(map(id, roots))
         self._inner = [None if id(x) in given else x for x in heap.objects]
 
-    def _holdings(self) -> list[Any]:
-        # The collector lists what any containers hold in one call, but skips string keys.
-        return [*gc.get_referents(*self._containers), *itertools.chain(*self._dicts)]
-
     def is_current(self) -> bool:
-        return identical(self._holdings(), self._held) and self._metadata == [
+        held = contents_of_all(self._containers, self._dicts)
+        return identical(held, self._held) and self._metadata == [
             variable.get_metadata() for variable in self._variables
         ]
 
@@ -62,7 +59,7 @@ def _containers(namespaces: list[dict[str, Any]]) -> list[Any]:
         is_node = value is not None and not jax.tree_util.all_leaves([value])
         if is_node and not is_object(value) and id(value) not in found:
             found[id(value)] = value
-            pending += gc.get_referents(value)
+            pending += referents(value)
     return list(found.values())
 
 

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import jax
 
 from anfgrad.ir.errors import refuse
-from anfgrad.tracer.control_flow import convert
-from anfgrad.tracer.nnx.heap import Heap, Patch, is_object, is_patch, is_variable, loaded_nnx
+from anfgrad.tracer.control_flow.conversion import convert
+from anfgrad.tracer.nnx.flax_compat import loaded_nnx
+from anfgrad.tracer.nnx.heap import Heap, Patch, is_object, is_patch, is_variable
 
 # The keyword that passes the module itself, when the function is a module or a method of one.
 OWNER = "anfgrad owner"

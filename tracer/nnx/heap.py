@@ -2,7 +2,10 @@
 
 An NNX module is a mutable graph. Taken as a plain pytree, it loses its updates and its sharing. So
 a `Heap` numbers the objects, and a `Patch` carries new objects, or changes to known ones, from the
-heap on one side of a trace to the heap on the other. Flax is never imported here.
+heap on one side of a trace to the heap on the other.
+
+`nnx.split` and `nnx.merge` do the same job, but a `split` alone takes longer than a whole small
+step, and its graphdef takes 1 for True and 0.0 for -0.0, which would reuse a stale trace.
 """
 
 from __future__ import annotations
@@ -10,7 +13,6 @@ from __future__ import annotations
 import enum
 import functools
 import operator
-import sys
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -20,11 +22,13 @@ import jax
 from anfgrad.ir.errors import CompileError
 from anfgrad.ir.source import here
 from anfgrad.tracer.leaves import exactly, is_array
-
-
-def loaded_nnx() -> Any:
-    """`flax.nnx`, or None if the user has not imported it, and so has none of its objects."""
-    return sys.modules.get("flax.nnx")
+from anfgrad.tracer.nnx.flax_compat import (
+    empty_module,
+    empty_variable,
+    loaded_nnx,
+    namespace,
+    require_mutable,
+)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -123,9 +127,9 @@ class Heap:
         first_new = len(objects)
         for kind, metadata in layout.created if create else ():
             objects.append(
-                object.__new__(kind)
+                empty_module(kind)
                 if metadata is None
-                else kind.from_metadata(None, self._build(metadata, arrays))  # type: ignore[attr-defined]
+                else empty_variable(kind, self._build(metadata, arrays))
             )
         for i, value in zip(layout.variables, patch.values, strict=True):
             objects[i].set_raw_value(value)
@@ -135,11 +139,11 @@ class Heap:
                 objects[i].set_metadata(self._build(form, arrays))
                 continue
             if i < first_new:
-                _require_mutable(objects[i])
+                require_mutable(objects[i])
             if form is None:
-                del vars(objects[i])[name]
+                del namespace(objects[i])[name]
             else:
-                vars(objects[i])[name] = self._build(form, arrays)
+                namespace(objects[i])[name] = self._build(form, arrays)
         return None if layout.root is None else objects[layout.root]
 
     def _number(self, value: Any) -> int:
@@ -175,7 +179,7 @@ class Heap:
             metadata = self._form(value.get_metadata(), None)
             return Contents({None: (metadata, [])}, *jax.tree.flatten(value.get_raw_value()))
         attributes: dict[str | None, tuple[Form, list[Any]]] = {}
-        for name, attribute in vars(value).items():
+        for name, attribute in namespace(value).items():
             arrays: list[Any] = []
             attributes[name] = self._form(attribute, arrays), arrays
         return Contents(attributes, [], None)
@@ -235,10 +239,3 @@ def _unhashable(value: Any) -> bool:
     except TypeError:
         return True
     return False
-
-
-def _require_mutable(module: Any) -> None:
-    """Flax refuses to change an object from an outer trace, but only through `setattr`."""
-    base = loaded_nnx().Pytree
-    base.__setattr__(module, "anfgrad_probe", None)
-    base.__delattr__(module, "anfgrad_probe")

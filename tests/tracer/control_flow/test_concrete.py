@@ -7,8 +7,8 @@ import traceback
 import jax
 import pytest
 
-from anfgrad.tracer.control_flow import convert
-from anfgrad.tracer.control_flow.recompile import converted_code
+from anfgrad.tracer.control_flow.conversion import convert
+from anfgrad.tracer.control_flow.runtime import converter
 from tests.support.control_flow import marked_line
 
 TOTAL = 0
@@ -173,7 +173,7 @@ same_line = (lambda n: n + 1 if n else 7), (lambda n: (lambda: n or 9)())
     ],
 )
 def test_same_result(function):
-    assert converted_code(getattr(function, "__func__", function))
+    assert converter(function.__code__, function.__globals__)
     for n in range(4):
         assert convert(function)(n) == function(n)
 

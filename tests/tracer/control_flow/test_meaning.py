@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from anfgrad.tracer.control_flow import convert
+from anfgrad.tracer.control_flow.conversion import convert
 from tests.support.control_flow import agrees, failure_at_run_time, load, marked_line, staged
 
 

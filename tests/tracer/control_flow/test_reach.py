@@ -15,7 +15,7 @@ import pytest
 from flax import nnx
 
 from anfgrad.ir.errors import CompileError
-from anfgrad.tracer.control_flow import convert
+from anfgrad.tracer.control_flow.conversion import convert
 from tests.support.control_flow import agrees, load, refused, staged
 
 

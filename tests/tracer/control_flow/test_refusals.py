@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from anfgrad.ir.errors import CompileError
-from anfgrad.tracer.control_flow import convert
+from anfgrad.tracer.control_flow.conversion import convert
 from tests.support.control_flow import failure_at_run_time, marked_line, refused, staged
 
 CALLS = 0

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from anfgrad.ir.errors import CompileError
-from anfgrad.tracer.control_flow.libraries import users_line
+from anfgrad.ir.source import here
 from anfgrad.tracer.control_flow.session import active, refusal
 from anfgrad.tracer.leaves import NUMBERS
 
@@ -67,5 +67,5 @@ def became_traced(what: str, next_step: str) -> CompileError:
     return refusal(
         f"{what} needs a Python value, and a traced condition has made this one traced.",
         next_step,
-        users_line(),
+        here(),
     )

@@ -5,16 +5,17 @@ import __future__
 import ast
 import functools
 import linecache
-import warnings
 from collections.abc import Iterator
-from types import CodeType, FunctionType
+from types import CodeType
 from typing import Any, NamedTuple
 
-Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+from anfgrad.tracer.python_compat import Span, body_spans, is_among, nested_code, without_warnings
+
+FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
 
-class Source(NamedTuple):
-    definition: Definition
+class Definition(NamedTuple):
+    node: FunctionNode
     class_name: str | None  # The innermost class around it, which mangles its private names.
 
 
@@ -22,19 +23,17 @@ class NoSourceError(Exception):
     """The argument says why, as a clause about the function."""
 
 
-def find_source(function: FunctionType) -> Source:
-    """A private copy of the function's definition."""
-    file = function.__code__.co_filename
+def find_definition(code: CodeType, namespace: dict[str, Any]) -> Definition:
+    """A private copy of the definition of a function with this code and these globals."""
     try:
-        return _find_in_cached_text(function)
+        return _find_in_cached_text(code, namespace)
     except NoSourceError:
-        linecache.checkcache(file)  # The module may have been edited and reloaded.
-        return _find_in_cached_text(function)
+        linecache.checkcache(code.co_filename)  # The module may have been edited and reloaded.
+        return _find_in_cached_text(code, namespace)
 
 
 def compile_quietly(module: ast.Module, file: str, flags: int) -> CodeType:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # The user saw these on import.
+    with without_warnings():  # The user saw them on import.
         flags |= ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
         return compile(module, file, "exec", flags=flags, dont_inherit=True)
 
@@ -43,46 +42,33 @@ def future_flags(code: CodeType) -> int:
     return code.co_flags & __future__.annotations.compiler_flag
 
 
-def nested_code(code: CodeType) -> Iterator[CodeType]:
-    """A code object and all those inside it."""
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from nested_code(constant)
-
-
-def _find_in_cached_text(function: FunctionType) -> Source:
-    code = function.__code__
-    text = "".join(linecache.getlines(code.co_filename, function.__globals__))
+def _find_in_cached_text(code: CodeType, namespace: dict[str, Any]) -> Definition:
+    text = "".join(linecache.getlines(code.co_filename, namespace))
     if not text:
         raise NoSourceError("Python has no source for it")
     try:
         for index, statement in enumerate(_parse(text).body):
             spans_it = _first_line(statement) <= code.co_firstlineno <= (statement.end_lineno or 0)
-            if spans_it and _compiles_to(function, text, index):
+            if spans_it and _compiles_to(code, namespace, text, index):
                 found = _pick(list(_definitions(statement, code, None)), code)
                 if found:
-                    return Source(_copy(found.definition), found.class_name)
+                    return Definition(_copy(found.node), found.class_name)
     except SyntaxError:
         pass
     raise NoSourceError("its source has changed since it was imported")
 
 
-def _compiles_to(function: FunctionType, text: str, index: int) -> bool:
-    code, namespace = function.__code__, function.__globals__
+def _compiles_to(code: CodeType, namespace: dict[str, Any], text: str, index: int) -> bool:
     # pytest leaves its rewriter in the modules whose asserts it has rewritten.
     rewriter = namespace.get("@pytest_ar")
     # A module is compiled whole, and a notebook cell by the statement. The bytecode differs.
-    return any(
-        code in _compiled(text, part, future_flags(code), rewriter).get(code.co_firstlineno, ())
-        for part in (None, index)
-    )
+    compilations = (_compiled(text, part, future_flags(code), rewriter) for part in (None, index))
+    return any(is_among(code, by_line.get(code.co_firstlineno, ())) for by_line in compilations)
 
 
 @functools.lru_cache(maxsize=16)
 def _parse(text: str) -> ast.Module:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with without_warnings():
         return ast.parse(text)
 
 
@@ -114,38 +100,30 @@ def _first_line(node: ast.stmt | ast.expr) -> int:
     return min(part.lineno for part in [node, *getattr(node, "decorator_list", ())])
 
 
-def _definitions(node: ast.AST, code: CodeType, class_name: str | None) -> Iterator[Source]:
+def _definitions(node: ast.AST, code: CodeType, class_name: str | None) -> Iterator[Definition]:
     if isinstance(node, ast.stmt | ast.expr):
         if not _first_line(node) <= code.co_firstlineno <= (node.end_lineno or 0):
             return
-        named_so = (
-            isinstance(node, Definition) and getattr(node, "name", "<lambda>") == code.co_name
-        )
-        if isinstance(node, Definition) and named_so and _first_line(node) == code.co_firstlineno:
-            yield Source(node, class_name)
+        is_named_so = getattr(node, "name", "<lambda>") == code.co_name
+        starts_there = _first_line(node) == code.co_firstlineno
+        if isinstance(node, FunctionNode) and is_named_so and starts_there:
+            yield Definition(node, class_name)
     for child in ast.iter_child_nodes(node):
         inside = node.name if isinstance(node, ast.ClassDef) and child in node.body else class_name
         yield from _definitions(child, code, inside)
 
 
-def _pick(candidates: list[Source], code: CodeType) -> Source | None:
+def _pick(candidates: list[Definition], code: CodeType) -> Definition | None:
     """Of the lambdas on one line, the innermost whose body holds all the code's instructions."""
     if len(candidates) == 1:
         return candidates[0]
-    spans = [
-        ((line, column), (end_line, end_column))
-        for line, end_line, column, end_column in code.co_positions()
-        if end_column
-    ]
-
-    def holds_all(body: Any) -> bool:
-        start, end = (body.lineno, body.col_offset), (body.end_lineno, body.end_col_offset)
-        return all(start <= first and last <= end for first, last in inner)
-
     for candidate in reversed(candidates):
-        whole = candidate.definition
-        own = ((whole.lineno, whole.col_offset), (whole.end_lineno, whole.end_col_offset))
-        inner = [span for span in spans if span != own]  # 3.11 gives the return the whole lambda.
-        if inner and holds_all(whole.body):
+        start, end = _span(candidate.node.body)
+        spans = body_spans(code, _span(candidate.node))
+        if spans and all(start <= first and last <= end for first, last in spans):
             return candidate
     return None
+
+
+def _span(node: Any) -> Span:
+    return (node.lineno, node.col_offset), (node.end_lineno, node.end_col_offset)

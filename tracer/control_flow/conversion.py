@@ -1,0 +1,30 @@
+"""Run a function with its control flow converted."""
+
+import functools
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+from anfgrad.tracer.control_flow import runtime
+from anfgrad.tracer.control_flow.diagnosis import NEEDS_A_VALUE, diagnose
+from anfgrad.tracer.control_flow.session import opened
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def convert(function: Callable[P, R]) -> Callable[P, R]:
+    """A callable with the same meaning, in which control flow on tracers is staged."""
+
+    @functools.wraps(function, updated=())
+    def converted(*args: P.args, **kwargs: P.kwargs) -> R:
+        with opened() as session:
+            for value in (function, *args, *kwargs.values()):
+                runtime.reach(value)
+            try:
+                return function(*args, **kwargs)
+            except NEEDS_A_VALUE as error:
+                if clearer := diagnose(error, session):
+                    raise clearer from error
+                raise
+
+    return converted

@@ -21,9 +21,10 @@ from anfgrad.runtime.mesh_arguments import MeshArguments
 from anfgrad.runtime.state import uninterrupted
 from anfgrad.tracer.capture import name_of
 from anfgrad.tracer.context import is_tracing
+from anfgrad.tracer.locks import STATE_LOCK, Claim
 from anfgrad.tracer.nnx.cache import SnapshotCache
 from anfgrad.tracer.nnx.calls import Outcome, finish, holds_objects, with_owner
-from anfgrad.tracer.parameter import STATE_LOCK, Parameter
+from anfgrad.tracer.parameter import Parameter
 from anfgrad.tracer.signature import Arguments, ArgumentSet
 
 
@@ -121,15 +122,35 @@ class CompiledFunction:
         if not (self._takes_objects or holds_objects((args, with_owner(self.fn, kwargs)))):
             arguments = self._split(args, kwargs)
             return finish(self._prepared(arguments).run(arguments), ())
-        with STATE_LOCK:
-            arguments, objects = self._arguments(args, kwargs)
-            found = self._prepared(arguments)
-            return uninterrupted(lambda: finish(found.run(arguments), objects))
+        return self._call_with_objects(args, kwargs)
+
+    def _call_with_objects(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Other threads leave the call's NNX objects alone from their read to their write."""
+        packed: Any = None
+
+        def read() -> list[Any]:
+            nonlocal packed
+            packed, objects = self._pack(args, kwargs)
+            return objects
+
+        def run() -> Any:
+            result = specialisation.run(arguments)
+            with STATE_LOCK:  # Another thread reads the objects to learn that it must wait.
+                return finish(result, objects)
+
+        with Claim(read) as objects:
+            arguments = self._split(*packed)
+            specialisation = self._prepared(arguments)
+            return uninterrupted(run)
 
     def _arguments(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Arguments, list[Any]]:
-        """The arguments with their NNX objects packed, and those objects."""
+        packed, objects = self._pack(args, kwargs)
+        return self._split(*packed), objects
+
+    def _pack(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[Any]]:
+        """`(args, kwargs)` with a patch in place of each NNX object, and all those objects."""
         if self._static:
             static = [x for i, x in enumerate(args) if self._static.has_position(i, len(args))]
             if holds_objects((static, [kwargs.get(name) for name in self._static.names])):
@@ -137,9 +158,9 @@ class CompiledFunction:
                     "a static argument holds an NNX object, whose weights would be constants.",
                     "Leave it out of static_argnums and static_argnames.",
                 )
-        (args, kwargs), objects = self._snapshots.pack((args, with_owner(self.fn, kwargs)))
+        packed, objects = self._snapshots.pack((args, with_owner(self.fn, kwargs)))
         self._takes_objects |= bool(objects)
-        return self._split(args, kwargs), objects
+        return packed, objects
 
     def _prepared(self, arguments: Arguments) -> Specialisation:
         trace = self._find(arguments)

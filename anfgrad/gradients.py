@@ -177,7 +177,7 @@ class _Differentiation:
     def run(self, seeds: list[Any] | None) -> tuple[Any, Any, list[Any], list[Any]]:
         """Make the call and its writes, once. Gives `(value, aux, gradients, operands)`."""
         arrays, self._arrays = self._arrays, []
-        with transaction() if self.closed.written else contextlib.nullcontext():
+        with transaction(self.closed.touched) if self.closed.written else contextlib.nullcontext():
             operands = self.closed.operands(arrays)
             outputs, gradients = self.emit(operands, seeds, gives_outputs=True)
             value, rest = self.closed.commit(outputs)

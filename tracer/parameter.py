@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import operator
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, Self
 
@@ -18,14 +17,15 @@ from anfgrad.ir.errors import refuse
 from anfgrad.ir.types import TOKEN, Type, show
 from anfgrad.tracer.context import is_capturing, is_tracing
 from anfgrad.tracer.leaves import NUMBERS, is_array
-
-# Held from reading Parameters to writing them, so that calls from two threads lose no update.
-STATE_LOCK = threading.RLock()
+from anfgrad.tracer.locks import STATE_LOCK, Claim, run_exclusively
 
 
-def transaction() -> contextlib.AbstractContextManager[Any]:
-    """Holds other threads off between a read and its write. A trace touches no buffer."""
-    return contextlib.nullcontext() if is_tracing() else STATE_LOCK
+def transaction(tree: Any) -> contextlib.AbstractContextManager[Any]:
+    """Keeps other threads from updating a pytree of Parameters. A trace touches no buffer."""
+    if is_tracing():
+        return contextlib.nullcontext()
+    parameters = jax.tree.leaves(tree)
+    return Claim(lambda: parameters)
 
 
 class Storage:
@@ -38,6 +38,9 @@ class Storage:
         self.array = array
         # Someone else may hold `array`, so a step must copy it before writing in place.
         self.is_shared = True
+
+    def replace(self, array: jax.Array) -> None:
+        self.array, self.is_shared = array, True
 
 
 def _operator(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
@@ -52,7 +55,7 @@ def _in_place(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     """Without these, `self.count += 1` would replace the Parameter, and lose the update."""
 
     def method(parameter: Parameter, operand: Any) -> Parameter:
-        with transaction():
+        with transaction([x for x in (parameter, operand) if isinstance(x, Parameter)]):
             parameter.assign(function(parameter.value, _plain(operand)))
         return parameter
 
@@ -159,12 +162,11 @@ class Parameter(metaclass=_PointsAtValue):
         self._require_run_time()
         if array.committed or self.placement:
             array = jax.device_put(array, self.placement or self.storage.array.sharding)
-        with STATE_LOCK:
-            self.storage.array, self.storage.is_shared = array, True
+        run_exclusively((self,), self.storage.replace, array)
 
     def move(self, sharding: Any) -> None:
         """Keep the value, and every later one, in another place."""
-        with STATE_LOCK:
+        with Claim(lambda: (self,)), STATE_LOCK:
             self.storage.array, self.placement = jax.device_put(self.value, sharding), sharding
             Storage.moves += 1
 

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 
 from anfgrad.backend_xla.schedule import Schedule
 from anfgrad.compiler.closed import Closed
-from anfgrad.tracer.parameter import STATE_LOCK, Parameter
+from anfgrad.tracer.locks import Claim, run_exclusively
+from anfgrad.tracer.parameter import Parameter
 from anfgrad.tracer.python_compat import set_signal_handler
 
 T = TypeVar("T")
@@ -23,13 +24,14 @@ class StatePlan(NamedTuple):
     written: list[int]
     overwritten: list[int]  # In place.
     shared: list[int]  # These may have a second holder afterwards.
+    is_interpreted: bool = False
 
     @classmethod
     def of(cls, closed: Closed, schedule: Schedule | None) -> "StatePlan":
         position = {parameter: i for i, parameter in enumerate(closed.touched)}
         written = [position[parameter] for parameter in closed.written]
         if schedule is None:  # The interpreter may pass any array through.
-            return cls(written, [], list(position.values()))
+            return cls(written, [], list(position.values()), is_interpreted=True)
         returned = Counter(schedule.graph.outputs)
         computed = {output for launch in schedule.launches for output in launch.part.outputs}
         final = dict(zip(written, schedule.graph.outputs, strict=False))
@@ -51,10 +53,11 @@ class StatePlan(NamedTuple):
         arrays: Sequence[Any],
     ) -> Sequence[Any]:
         """`launch` maps `(*touched, *arrays)` to `(*written, *results)`; this gives the results."""
-        with STATE_LOCK:
-            if self.written:
-                return uninterrupted(self._run, launch, touched, arrays)
-            return self._run(launch, touched, arrays)
+        call = uninterrupted if self.written else operator.call
+        if self.is_interpreted:  # It compiles as it runs, and writes no buffer in place.
+            with Claim(lambda: touched):
+                return call(self._run, launch, touched, arrays)
+        return run_exclusively(touched, call, self._run, launch, touched, arrays)
 
     def _run(
         self,

@@ -19,8 +19,8 @@ from anfgrad.padding import Padder
 from anfgrad.report import Report
 from anfgrad.runtime.mesh_arguments import MeshArguments
 from anfgrad.runtime.state import uninterrupted
-from anfgrad.tracer.capture import name_of
 from anfgrad.tracer.context import is_tracing
+from anfgrad.tracer.functions import name_of
 from anfgrad.tracer.locks import STATE_LOCK, Claim
 from anfgrad.tracer.nnx.cache import SnapshotCache
 from anfgrad.tracer.nnx.calls import Outcome, finish, holds_objects, with_owner
@@ -43,7 +43,7 @@ def compile(fn: Callable[..., Any] | None = None, **options: Any) -> Any:
         interpret: Run the optimised graph one primitive at a time.
         find_nans: Interpret the step, and name the operation that made a NaN in its results.
         pad: An `ag.Pad` or a list of them, for axes whose length varies between calls.
-        parallel: An `ag.Parallel`, to spread the step over a mesh of devices.
+        parallel: An `ag.Parallel`, to distribute the step over a mesh of devices.
         target: The name of a device to plan and compile for, such as "h100". `explain` needs no
             such device, and a call does. By default it is the device that the arguments are on.
     """
@@ -66,14 +66,14 @@ class CompiledFunction:
         self._donated = ArgumentSet(fn, options.donate_argnums, options.donate_argnames, "donated")
         self._kernels = KernelCache()
         self._traces = Traces(fn)
-        self._last: tuple[Hashable, Trace | None] = (None, None)
+        self._last: tuple[Hashable, Trace | None] = (None, None)  # The latest key, and its trace.
         self._snapshots = SnapshotCache()
         self._takes_objects = False  # Whether any call has brought Flax NNX objects.
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         key, found = self._last
         if found is None or self._takes_objects or is_tracing() or jax.config.jax_disable_jit:  # type: ignore[attr-defined]
-            return self._call_with_any(args, kwargs)
+            return self._call_slowly(args, kwargs)
         arguments = self._split(args, kwargs)
         specialisation, guard = found.specialisation, found.guard
         if (
@@ -83,10 +83,10 @@ class CompiledFunction:
         ):
             # A known signature holds no NNX object, so only a new one is searched for them.
             if not self._is_known(arguments.key):
-                return self._call_with_any(args, kwargs)
+                return self._call_slowly(args, kwargs)
             specialisation = self._prepared(arguments)
         else:
-            # A step's results bring the same type objects each time, which compare by identity.
+            # Keep the newest key: the next call's avals are then likely the very same objects.
             self._last = arguments.key, found
         result = specialisation.run(arguments)
         return finish(result, ()) if type(result) is Outcome else result
@@ -109,10 +109,11 @@ class CompiledFunction:
     def _is_known(self, key: Hashable) -> bool:
         try:
             return _same(self._last[0], key) or key in self._traces
-        except TypeError:  # It is unhashable. The lookup will name the argument.
+        except TypeError:  # An argument is unhashable. `Traces.find` raises an error naming it.
             return False
 
-    def _call_with_any(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _call_slowly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The slow path: within a trace, with NNX objects, or at a new signature."""
         if is_tracing():
             self._check_can_be_inlined()
             arguments, objects = self._arguments(args, kwargs)
@@ -226,7 +227,7 @@ class PaddedFunction(CompiledFunction):
 def _same(a: Hashable, b: Hashable) -> bool:
     try:
         return a == b
-    except ValueError:  # A static argument that is an array. The lookup will name it.
+    except ValueError:  # A static argument is an array. `Traces.find` raises an error naming it.
         return False
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import PyTreeDef
 
 from anfgrad.ad.custom import force_rules
 from anfgrad.ad.kgraph import cotangent_type
@@ -19,11 +20,12 @@ from anfgrad.ir.errors import CompileError, leaked_tracer, refuse
 from anfgrad.ir.evaluator import zeros
 from anfgrad.ir.graph import selected
 from anfgrad.ir.source import here
-from anfgrad.ir.types import is_differentiable, show
-from anfgrad.tracer.capture import name_of
+from anfgrad.ir.types import Type, is_differentiable, show
 from anfgrad.tracer.context import is_tracing
+from anfgrad.tracer.functions import name_of
 from anfgrad.tracer.leaves import Template, is_array, traced_flags
-from anfgrad.tracer.nnx.calls import Copies, Originals, invoke, selections, substituted, with_owner
+from anfgrad.tracer.nnx.calls import Copies, Originals, invoke, with_owner
+from anfgrad.tracer.nnx.selection import selections, substituted
 from anfgrad.tracer.parameter import Parameter, parameters_of, transaction
 
 ArgNums = Any  # A position or an `nnx.DiffState`, a sequence of those, or None.
@@ -90,7 +92,7 @@ def vjp(fn: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[A
     _require_differentiable([varied], ["any argument"])
     j = _Differentiation(fn, primals, {}, dict(enumerate(varied)), None, split)
     value, aux, _, operands = j.run(None)
-    structure: Any = jax.tree.structure(value)
+    structure: PyTreeDef = jax.tree.structure(value)
 
     def pullback(operands: list[Any], cotangent: Any) -> Any:
         try:
@@ -139,10 +141,8 @@ class _Differentiation:
 
         leaves, self.structure = jax.tree.flatten(tuple(varied.values()))
         self.holes = _differentiable_flags(leaves, self.structure)
-        template, arrays = (
-            Template(leaves, self.structure, self.holes),
-            selected(leaves, self.holes),
-        )
+        template = Template(leaves, self.structure, self.holes)
+        arrays = selected(leaves, self.holes)
         self.weights = weights
         self.parameters = [p for p in parameters_of(weights) if is_differentiable(p.type)]
         self.closed = closed = close(
@@ -168,6 +168,7 @@ class _Differentiation:
         self.seed_types = [cotangent_type(graph.outputs[i].type) for i in seeded]
         self.op = ops.J(graph, wrt, seeded)
         self._arrays = arrays
+        # Otherwise JAX must see the node's equations, and it cannot be carried as one primitive.
         self.is_portable = effects.UNPORTABLE not in graph.features and all(
             not rule.effects and not any(isinstance(a.value, jax.core.Tracer) for a in rule.arrays)
             for k in force_rules(self.op)
@@ -199,12 +200,13 @@ class _Differentiation:
         return results[: len(outputs)], results[len(outputs) :]
 
     def trees(self, gradients: list[Any]) -> tuple[Any, Any]:
+        """The gradients, shaped like the varied arguments and like `weights`."""
         of_weight = dict(zip(self.parameters, gradients, strict=False))
         nothing = Template([None] * len(self.holes), self.structure, self.holes)
         return nothing.fill(gradients[len(of_weight) :]), jax.tree.map(of_weight.get, self.weights)
 
 
-def _differentiable_flags(leaves: list[Any], structure: Any) -> list[bool]:
+def _differentiable_flags(leaves: list[Any], structure: PyTreeDef) -> list[bool]:
     flags = traced_flags(leaves, structure)
     return [
         flag and is_differentiable(jax.typeof(x)) for flag, x in zip(flags, leaves, strict=True)
@@ -221,7 +223,7 @@ def _positions(numbers: list[int], count: int) -> list[int]:
     return positions
 
 
-def _require_differentiable(arguments: Sequence[Any], labels: Sequence[Any]) -> None:
+def _require_differentiable(arguments: Sequence[Any], labels: Sequence[int | str]) -> None:
     for argument, label in zip(arguments, labels, strict=True):
         leaves, structure = jax.tree.flatten(argument)
         if any(isinstance(leaf, Parameter) for leaf in leaves):
@@ -247,7 +249,7 @@ def _with_aux(fn: Callable[..., Any], result: Any, has_aux: bool) -> tuple[Any, 
 
 
 def _as_tracer(leaf: Any) -> Any:
-    """A constant result still needs a place in the graph, for its cotangent."""
+    """A constant result must be an output of the graph too, since it takes a cotangent."""
     is_constant = not isinstance(leaf, jax.core.Tracer) and (
         is_array(leaf) or isinstance(leaf, float)
     )
@@ -267,7 +269,7 @@ def _scalar(fn: Callable[..., Any], value: Any) -> Any:
     return value
 
 
-def _checked_cotangent(leaf: Any, expected: Any) -> Any:
+def _checked_cotangent(leaf: Any, expected: Type) -> jax.Array:
     array = jnp.asarray(leaf)
     array = array.astype(expected.dtype) if array.weak_type else array
     if (array.shape, array.dtype) != (expected.shape, expected.dtype):

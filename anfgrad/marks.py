@@ -6,8 +6,8 @@ from typing import Any, ParamSpec, TypeVar
 
 from anfgrad.compiler.closed import close
 from anfgrad.ir import ops
-from anfgrad.tracer.capture import name_of
 from anfgrad.tracer.context import is_tracing
+from anfgrad.tracer.functions import name_of
 from anfgrad.tracer.nnx.calls import Copies, Originals, with_owner
 
 P = ParamSpec("P")
@@ -20,7 +20,7 @@ def cell(fn: Callable[P, R]) -> Callable[P, R]:
 
 
 def recompute(fn: Callable[P, R] | None = None, *, outputs: bool = False) -> Any:
-    """Rebuild `fn`'s intermediates in the backward pass; with `outputs=True`, its outputs too."""
+    """Recompute `fn`'s intermediates in the backward pass; with `outputs=True`, its outputs too."""
     if fn is None:
         return functools.partial(recompute, outputs=outputs)
     return _marked(fn, ops.Recompute(outputs))
@@ -40,6 +40,6 @@ def _marked(fn: Callable[P, R], mark: ops.Mark) -> Callable[P, R]:
         # graph only if they do the same, whatever closure, global or attribute they consulted.
         originals = Originals((args, with_owner(fn, kwargs)))
         closed = close(lambda: Copies(originals.packed).call(fn), [], name_of(fn))
-        return originals.finish(closed.call([], mark))  # type: ignore[no-any-return]
+        return originals.finish(closed.call([], mark))
 
     return call

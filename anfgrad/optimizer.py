@@ -24,12 +24,12 @@ class Optimizer:
         parameters_of(weights)
         self.transform, self.weights = transform, weights
         # A tied weight has its whole gradient at each of its places, and is updated at the first.
-        untrained = {p for p in jax.tree.leaves(weights) if not is_differentiable(p.type)}
+        skipped = {p for p in jax.tree.leaves(weights) if not is_differentiable(p.type)}
 
         def once(parameter: Parameter) -> Parameter | None:
-            if parameter in untrained:
+            if parameter in skipped:
                 return None
-            untrained.add(parameter)
+            skipped.add(parameter)
             return parameter
 
         self._trained = jax.tree.map(once, weights)

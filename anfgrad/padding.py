@@ -7,10 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import PyTreeDef
 
 from anfgrad.ir.errors import refuse
-from anfgrad.tracer.capture import positional_names
-from anfgrad.tracer.leaves import is_array, spread
+from anfgrad.tracer.functions import positional_names
+from anfgrad.tracer.leaves import broadcast_prefix, is_array
 
 
 class Pad:
@@ -112,6 +113,7 @@ class Padder:
         return result
 
     def _slot(self, name: str, given: Mapping[int | str, Any]) -> int | str | None:
+        """The keyword or the position by which the call passes this argument, if it does."""
         return next((slot for slot in (name, self._position.get(name)) if slot in given), None)
 
 
@@ -119,11 +121,11 @@ class _Axes:
     """A pytree, and where its arrays have one axis. Scalars and static leaves have none."""
 
     def __init__(self, tree: Any, prefix: Any, name: str) -> None:
-        self._structure: Any
+        self._structure: PyTreeDef
         with_paths, self._structure = jax.tree.flatten_with_path(tree)
         self._leaves = [leaf for _, leaf in with_paths]
         self._axes: dict[int, tuple[int, str]] = {}
-        for i, axis in enumerate(spread(prefix, self._structure, f"pad of {name}")):
+        for i, axis in enumerate(broadcast_prefix(prefix, self._structure, f"pad of {name}")):
             path, leaf = with_paths[i]
             if axis is not None and is_array(leaf) and leaf.shape:
                 self._axes[i] = axis, name + jax.tree_util.keystr(path)
@@ -155,7 +157,7 @@ def _common_length(trees: Iterable[_Axes], pad: Pad) -> int:
 
 
 def _resized(array: Any, axis: int, size: int) -> Any:
-    """Zeros would turn a logarithm or a norm into NaNs, which a mask may not remove."""
+    """Cut the axis, or pad it with its last entry. Zeros could give NaNs in a log or a norm."""
     shape = list(array.shape)
     length, shape[axis] = shape[axis], size
     if length == size:

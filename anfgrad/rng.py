@@ -21,4 +21,4 @@ class Rng:
                 jax.random.wrap_key_data(self.state.value, impl=self._impl)
             )
             self.state.assign(jax.random.key_data(rest))
-        return key  # type: ignore[no-any-return]
+        return key

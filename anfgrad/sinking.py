@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 from jax import lax
+from jax.tree_util import PyTreeDef
 
 from anfgrad.compiled import CompiledFunction
 from anfgrad.compiler.options import Options
@@ -20,9 +21,9 @@ from anfgrad.tracer.nnx.heap import identical, is_patch
 def sink(step: Callable[[Any, Any], tuple[Any, Any]], carry: Any, batches: Any) -> tuple[Any, Any]:
     """Run `step(carry, batch) -> (carry, out)` over the leading axis of `batches`.
 
-    Returns the last carry and the stacked outs. A compiled `step` lends its memory budget.
+    Returns the last carry and the stacked outs. A compiled `step`'s memory budget applies.
     """
-    return _loop_of(step)(carry, batches)  # type: ignore[no-any-return]
+    return _loop_of(step)(carry, batches)
 
 
 @functools.lru_cache(maxsize=16)
@@ -34,7 +35,7 @@ def _loop_of(step: Callable[[Any, Any], tuple[Any, Any]]) -> CompiledFunction:
 
     def sunk(carry: Any, batches: Any) -> tuple[Any, Any]:
         originals, keeps_objects = Originals(carry), False
-        structure: Any
+        structure: PyTreeDef
         leaves, structure = jax.tree.flatten(originals.packed)
         holes = traced_flags(leaves, structure)
         template = Template(leaves, structure, holes)
@@ -48,7 +49,7 @@ def _loop_of(step: Callable[[Any, Any], tuple[Any, Any]]) -> CompiledFunction:
             returned = Originals(result[0] if is_pair else None)
             keeps_objects = identical(returned.heap.objects, copies.heap.objects)
             loses_updates = not keeps_objects and jax.tree.leaves(copies.heap.changes(before))
-            new_structure: Any
+            new_structure: PyTreeDef
             new, new_structure = jax.tree.flatten(returned.packed)
             static = [not hole for hole in holes]
             if (

@@ -1,1 +1,1 @@
-"""Python to IR: capture, signatures, Parameters and control-flow conversion."""
+"""Python to IR: capture, signatures, Parameters, guards and control-flow conversion."""

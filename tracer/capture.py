@@ -1,6 +1,5 @@
 """Runs a Python function once, on tracers, and gives its graph."""
 
-import inspect
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -21,19 +20,6 @@ from anfgrad.tracer.objects import instance_fields
 class Capture(NamedTuple):
     graph: Graph  # `(*arguments, token) -> (*results, token)`. What it closes over is constant.
     result: Template
-
-
-def name_of(fn: Callable[..., Any]) -> str:
-    name = getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__)
-    return name.strip("<>")
-
-
-def positional_names(fn: Callable[..., Any]) -> list[str]:
-    try:
-        parameters = inspect.signature(fn).parameters.values()
-    except ValueError:  # A builtin may not say.
-        return []
-    return [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
 
 
 def capture(
@@ -63,7 +49,7 @@ def capture(
         _add_users_line(error)
         raise
     except Exception as error:
-        # JAX gives these no class of their own.
+        # JAX has no class of error for an effect under a batched condition.
         if not ("IO effect" in str(error) and "vmap" in str(error)):
             raise
         raise CompileError(
@@ -94,13 +80,13 @@ def _last_users_line(error: Exception) -> str | None:
 
 
 def _add_users_line(error: Exception) -> None:
-    """JAX's messages give the cause; this heads one with the line that it came from."""
+    """Put the user's line before the message of an error that a library raised."""
     if isinstance(error, CompileError) or len(error.args) != 1:
         return
     *_, (raiser, _) = traceback.walk_tb(error.__traceback__)
     lines, message = _users_lines(error), error.args[0]
     # JAX hides its own frames in the errors about tracers.
     is_hidden = isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError)
-    is_theirs = is_hidden or not is_users_file(raiser.f_code.co_filename)
-    if lines and is_theirs and isinstance(message, str):
+    is_from_library = is_hidden or not is_users_file(raiser.f_code.co_filename)
+    if lines and is_from_library and isinstance(message, str):
         error.args = (message if message.startswith(lines[-1]) else f"{lines[-1]}: {message}",)

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.tree_util import PyTreeDef
 
 from anfgrad.ir.errors import CompileError
 from anfgrad.ir.source import here
@@ -21,7 +22,7 @@ def is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | jax.ShapeDtypeStruct | jax.Ref | jax.core.Tracer)
 
 
-def traced_flags(leaves: Sequence[Any], structure: Any) -> list[bool]:
+def traced_flags(leaves: Sequence[Any], structure: PyTreeDef) -> list[bool]:
     """Python numbers are traced as under `jax.jit`, but not inside an Equinox module."""
     flags = [is_array(leaf) for leaf in leaves]
     for i, leaf in enumerate(leaves):
@@ -35,31 +36,31 @@ def _is_number(leaf: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def _inside_equinox(structure: Any) -> tuple[bool, ...]:
+def _inside_equinox(structure: PyTreeDef) -> tuple[bool, ...]:
     equinox = sys.modules.get("equinox")
 
-    def walk(node: Any) -> list[bool]:
+    def walk(node: PyTreeDef) -> list[bool]:
         data = node.node_data()
         if equinox is None or data is None:
-            return [False] * node.num_leaves  # type: ignore[no-any-return]
+            return [False] * node.num_leaves
         if issubclass(data[0], equinox.Module):
-            return [True] * node.num_leaves  # type: ignore[no-any-return]
+            return [True] * node.num_leaves
         return [flag for child in node.children() for flag in walk(child)]
 
     return tuple(walk(structure))
 
 
-def exactly(value: Any) -> tuple[Any, ...]:
+def exact_key(value: Any) -> tuple[Any, ...]:
     """A key under which 1, 1.0 and True differ, as do 0.0 and -0.0."""
     if isinstance(value, tuple):
-        return (type(value), *map(exactly, value))
+        return (type(value), *map(exact_key, value))
     is_inexact = isinstance(value, float | complex | np.inexact)
     return type(value), repr(value) if is_inexact else value
 
 
-def spread(prefix: Any, structure: Any, option: str) -> list[Any]:
+def broadcast_prefix(prefix: Any, structure: PyTreeDef, option: str) -> list[Any]:
     """For each leaf of `structure`, its entry in a tree prefix such as `out_shardings`."""
-    prefix_structure: Any
+    prefix_structure: PyTreeDef
     entries, prefix_structure = jax.tree.flatten(prefix, is_leaf=lambda x: x is None)
     try:
         subtrees = prefix_structure.flatten_up_to(structure.unflatten([0] * structure.num_leaves))
@@ -72,7 +73,7 @@ def spread(prefix: Any, structure: Any, option: str) -> list[Any]:
 class Template:
     """A pytree with holes where its traced leaves were."""
 
-    def __init__(self, leaves: Sequence[Any], structure: Any, holes: Sequence[bool]) -> None:
+    def __init__(self, leaves: Sequence[Any], structure: PyTreeDef, holes: Sequence[bool]) -> None:
         self.structure = structure
         self.holes = [i for i, hole in enumerate(holes) if hole]
         self.leaves = [None if hole else leaf for leaf, hole in zip(leaves, holes, strict=True)]

@@ -1,8 +1,9 @@
 """The parts of a Python object: the other objects that it holds directly.
 
-Every walk over the user's objects takes its steps from here, and decides only where to stop:
-`control_flow.reach` looks for functions, `guards.reads` for what came from outside a trace, and
-`control_flow.mutation` and `nnx.cache` for changes.
+A walk over the user's objects takes its steps from here, and decides only where to stop.
+`control_flow.reach` and `control_flow.loops` look for functions, `guards.reads` for what came from
+outside a trace, and `control_flow.mutation` for changes. NNX objects are instead taken apart as
+pytrees, since they have to be put together again.
 """
 
 import collections

@@ -10,6 +10,7 @@ from typing import Any, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from anfgrad.ir import ops
 from anfgrad.ir.carrier import carry
@@ -32,7 +33,7 @@ class Storage:
     """A Parameter's buffer, for the runtime."""
 
     __slots__ = ("array", "is_shared")
-    moves = 0  # Of all Parameters, so that a step need not look where each of its own is.
+    moves = 0  # Counts every `Parameter.move`. While it is the same, a step rechecks no placement.
 
     def __init__(self, array: jax.Array) -> None:
         self.array = array
@@ -45,7 +46,7 @@ class Storage:
 
 def _operator(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
     def method(*operands: Any) -> Any:
-        values = [_plain(operand) for operand in operands]
+        values = [_value_of(operand) for operand in operands]
         return function(*(reversed(values) if reflected else values))
 
     return method
@@ -56,7 +57,7 @@ def _in_place(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
 
     def method(parameter: Parameter, operand: Any) -> Parameter:
         with transaction([x for x in (parameter, operand) if isinstance(x, Parameter)]):
-            parameter.assign(function(parameter.value, _plain(operand)))
+            parameter.assign(function(parameter.value, _value_of(operand)))
         return parameter
 
     return method
@@ -74,15 +75,15 @@ def _equality(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
 
 def _as_array(value: Any) -> jax.Array:
     """A NumPy array is copied, since its owner may go on to change it."""
-    value = _plain(value)
+    value = _value_of(value)
     return value if isinstance(value, jax.Array) else jnp.array(value)
 
 
 def _is_weak(array: jax.Array) -> bool:
-    return jax.typeof(array).weak_type  # type: ignore[no-any-return]
+    return jax.typeof(array).weak_type
 
 
-def _plain(value: Any) -> Any:
+def _value_of(value: Any) -> Any:
     return value.value if isinstance(value, Parameter) else value
 
 
@@ -122,17 +123,17 @@ class Parameter(metaclass=_PointsAtValue):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.type.shape  # type: ignore[no-any-return]
+        return self.type.shape
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> np.dtype[Any]:
         return self.type.dtype
 
     @property
     def value(self) -> jax.Array:
         """The latest value. The array stays valid whatever is assigned later."""
         if is_tracing():
-            return carry(ops.Load(self), [None], [self.type])[0]  # type: ignore[no-any-return]
+            return carry(ops.Load(self), [None], [self.type])[0]
         self._require_run_time()
         with STATE_LOCK:
             if self.storage.array.is_deleted():
@@ -164,8 +165,8 @@ class Parameter(metaclass=_PointsAtValue):
             array = jax.device_put(array, self.placement or self.storage.array.sharding)
         run_exclusively((self,), self.storage.replace, array)
 
-    def move(self, sharding: Any) -> None:
-        """Keep the value, and every later one, in another place."""
+    def move(self, sharding: jax.sharding.Sharding) -> None:
+        """Keep the value, and every later one, with this sharding."""
         with Claim(lambda: (self,)), STATE_LOCK:
             self.storage.array, self.placement = jax.device_put(self.value, sharding), sharding
             Storage.moves += 1

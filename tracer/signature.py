@@ -6,17 +6,18 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
+from jax.tree_util import PyTreeDef
 
 from anfgrad.ir.errors import CompileError, refuse
 from anfgrad.ir.graph import selected
 from anfgrad.ir.source import here
 from anfgrad.ir.types import Type
-from anfgrad.tracer.capture import positional_names
 from anfgrad.tracer.context import settings
-from anfgrad.tracer.leaves import Template, exactly, spread, traced_flags
+from anfgrad.tracer.functions import argument_names, positional_names
+from anfgrad.tracer.leaves import Template, broadcast_prefix, exact_key, traced_flags
 from anfgrad.tracer.parameter import Parameter
 
-_type_and_place = operator.attrgetter("aval", "sharding", "committed")
+_type_and_placement = operator.attrgetter("aval", "sharding", "committed")
 
 
 class ArgumentSet:
@@ -35,7 +36,7 @@ class ArgumentSet:
             return
         parameters = list(inspect.signature(fn).parameters.values())
         kinds = {parameter.kind for parameter in parameters}
-        positional = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        positional = positional_names(fn)
         unknown: list[Any] = []
         if inspect.Parameter.VAR_KEYWORD not in kinds:
             unknown += sorted(self.names - {parameter.name for parameter in parameters})
@@ -60,7 +61,7 @@ class ArgumentSet:
         return i in self.numbers or i - count in self.numbers
 
 
-class Whole:
+class StaticArgument:
     """Makes a static argument one leaf, whatever it holds."""
 
     def __init__(self, value: Any) -> None:
@@ -68,22 +69,29 @@ class Whole:
 
 
 class Arguments:
+    """One call's arguments, flattened.
+
+    `arrays` are the traced ones among `leaves`, and `holes` flags those, or is None if all are
+    traced. Calls with equal `key`s can share a trace.
+    """
+
     __slots__ = ("arrays", "described", "holes", "key", "leaves", "parameters", "structure")
 
     def __init__(self, args: Sequence[Any], kwargs: dict[str, Any], static: ArgumentSet) -> None:
         if static:
             count = len(args)
             args = tuple(
-                Whole(x) if static.has_position(i, count) else x for i, x in enumerate(args)
+                StaticArgument(x) if static.has_position(i, count) else x
+                for i, x in enumerate(args)
             )
-            kwargs = {k: Whole(x) if k in static.names else x for k, x in kwargs.items()}
-        self.structure: Any
+            kwargs = {k: StaticArgument(x) if k in static.names else x for k, x in kwargs.items()}
+        self.structure: PyTreeDef
         leaves, self.structure = jax.tree_util.tree_flatten((args, kwargs))
         self.leaves = self.arrays = leaves
         self.holes: list[bool] | None = None
         self.parameters: list[Parameter] = []
         try:
-            described = tuple(map(_type_and_place, leaves))
+            described = tuple(map(_type_and_placement, leaves))
         except AttributeError:  # Not every leaf is a `jax.Array`.
             self.holes = traced_flags(leaves, self.structure)
             self.arrays = selected(leaves, self.holes)
@@ -102,7 +110,7 @@ class Arguments:
                 seen[leaf] = len(self.parameters)
                 self.parameters.append(leaf)
             return type(leaf), leaf.type, seen[leaf]
-        return exactly(leaf.value if isinstance(leaf, Whole) else leaf)
+        return exact_key(leaf.value if isinstance(leaf, StaticArgument) else leaf)
 
     @property
     def types(self) -> list[Type]:
@@ -114,7 +122,7 @@ class Arguments:
         def unwrapped(leaf: Any) -> Any:
             if isinstance(leaf, Parameter):
                 return stand_ins[leaf]
-            return leaf.value if isinstance(leaf, Whole) else leaf
+            return leaf.value if isinstance(leaf, StaticArgument) else leaf
 
         holes = self.holes or [True] * len(self.leaves)
         return Template(list(map(unwrapped, self.leaves)), self.structure, holes)
@@ -133,18 +141,22 @@ class Arguments:
         """The positional arguments, with these for their arrays and None for their other leaves."""
         items, holes = iter(for_each_array), self.holes or [True] * len(self.leaves)
         args = self.structure.children()[0]
-        return args.unflatten([next(items) if hole else None for hole in holes[: args.num_leaves]])  # type: ignore[no-any-return]
+        return args.unflatten([next(items) if hole else None for hole in holes[: args.num_leaves]])
 
-    def spread(self, in_shardings: Any) -> list[Any]:
+    def broadcast_prefix(self, in_shardings: Any) -> list[Any]:
         """For each of `arrays`, its entry in a tree prefix of the arguments that are not static."""
         if in_shardings is None:
             return [None] * len(self.arrays)
         args, _ = self.structure.unflatten(self.leaves)
         numbered, _ = self.structure.unflatten(range(len(self.leaves)))
-        traced = tuple(n for n, x in zip(numbered, args, strict=True) if not isinstance(x, Whole))
+        traced = tuple(
+            n for n, x in zip(numbered, args, strict=True) if not isinstance(x, StaticArgument)
+        )
         positions, structure = jax.tree.flatten(traced)
         prefix = tuple(in_shardings) if isinstance(in_shardings, list) else in_shardings
-        found = dict(zip(positions, spread(prefix, structure, "in_shardings"), strict=True))
+        found = dict(
+            zip(positions, broadcast_prefix(prefix, structure, "in_shardings"), strict=True)
+        )
         return self.of_arrays([found.get(i) for i in range(len(self.leaves))])
 
     def of_arrays(self, for_each_leaf: list[Any]) -> list[Any]:
@@ -153,8 +165,7 @@ class Arguments:
     def names(self, fn: Callable[..., Any]) -> list[str]:
         """What the user calls each leaf, as in `params['blocks'][0]`."""
         args, kwargs = self.structure.unflatten(self.leaves)
-        known = positional_names(fn)
-        named = [(known[i] if i < len(known) else f"args[{i}]", x) for i, x in enumerate(args)]
+        named = zip(argument_names(fn, len(args)), args)
         return [
             name + jax.tree_util.keystr(path)
             for name, tree in (*named, *kwargs.items())
@@ -163,7 +174,7 @@ class Arguments:
 
     def check_hashable(self, fn: Callable[..., Any]) -> None:
         for i, (leaf, is_traced) in enumerate(zip(self.leaves, self.holes or (), strict=False)):
-            value = leaf.value if isinstance(leaf, Whole) else leaf
+            value = leaf.value if isinstance(leaf, StaticArgument) else leaf
             try:
                 hash(None if is_traced else value)
             except TypeError:

@@ -7,20 +7,21 @@ from types import FunctionType
 from typing import Any, NamedTuple
 
 import jax
+from jax.tree_util import PyTreeDef
 
 from anfgrad.ir.source import here
-from anfgrad.ir.types import show
-from anfgrad.tracer.capture import positional_names
+from anfgrad.ir.types import Type, show
 from anfgrad.tracer.context import named_settings
-from anfgrad.tracer.guards.guard import Place, is_plain
-from anfgrad.tracer.leaves import exactly, is_array
+from anfgrad.tracer.functions import argument_names
+from anfgrad.tracer.guards.guard import Location, is_plain
+from anfgrad.tracer.leaves import exact_key, is_array
 from anfgrad.tracer.nnx.heap import is_patch
 from anfgrad.tracer.parameter import Parameter
-from anfgrad.tracer.signature import Arguments, Whole
+from anfgrad.tracer.signature import Arguments, StaticArgument
 
 logger = logging.getLogger("anfgrad")
 
-PILED_UP = 8
+PILED_UP = 8  # Recompilations of one function, from which a warning is logged.
 _MOST_SHOWN = 3
 
 _FOR_SHAPES = "Pad the axes that vary: ag.compile(pad=ag.Pad(...))."
@@ -35,8 +36,8 @@ class Change(NamedTuple):
 
 
 class _Leaf(NamedTuple):
-    type: Any  # None for a static leaf.
-    detail: Any  # An array's sharding, a Parameter's place among those passed, or a static value.
+    type: Type | None  # None for a static leaf.
+    detail: Any  # An array's sharding, a Parameter's index among those passed, or a static value.
     is_parameter: bool = False
 
 
@@ -54,7 +55,7 @@ class Signature:
         if isinstance(leaf, Parameter):
             return _Leaf(leaf.type, order[leaf], True)
         if not is_traced:
-            return _Leaf(None, leaf.value if isinstance(leaf, Whole) else leaf)
+            return _Leaf(None, leaf.value if isinstance(leaf, StaticArgument) else leaf)
         is_placed = not isinstance(leaf, jax.core.Tracer)
         return _Leaf(jax.typeof(leaf), getattr(leaf, "sharding", None) if is_placed else None)
 
@@ -77,8 +78,7 @@ def of_arguments(
 ) -> list[Change]:
     """How the call differs from the earlier one that is most like it."""
     args, kwargs = arguments.structure.unflatten(arguments.leaves)
-    known = positional_names(fn)
-    names = [known[i] if i < len(known) else f"args[{i}]" for i in range(len(args))]
+    names = argument_names(fn, len(args))
 
     def differences(old: Signature) -> list[Change]:
         before, after = _Tree(old.structure, old.leaves), _Tree(new.structure, new.leaves)
@@ -107,10 +107,13 @@ def of_arguments(
     return found or [Change("its arguments share Parameters with it, or are placed, in a new way")]
 
 
-def of_places(broken: Sequence[Place]) -> list[Change]:
+def of_locations(broken: Sequence[Location]) -> list[Change]:
     return [
-        Change(f"`{place.name}`, which it read, {_became(place.value, place.now())}", _FOR_CAPTURED)
-        for place in broken
+        Change(
+            f"`{location.name}`, which it read, {_became(location.value, location.now())}",
+            _FOR_CAPTURED,
+        )
+        for location in broken
     ]
 
 
@@ -125,19 +128,19 @@ def log(name: str, count: int, changes: Sequence[Change]) -> None:
         logger.warning(message, here(), name, count, reason, changes[0].advice)
 
 
-def warn_of_leaks(name: str, places: Sequence[str]) -> None:
-    if places:
+def warn_of_leaks(name: str, locations: Sequence[str]) -> None:
+    if locations:
         logger.warning(
             "%s: %s assigns a traced value to `%s`. That happens once, while tracing, and leaves a "
             "tracer there. Return the value, or keep it in an ag.Parameter.",
             here(),
             name,
-            "`, `".join(places[:_MOST_SHOWN]),
+            "`, `".join(locations[:_MOST_SHOWN]),
         )
 
 
 class _Tree(NamedTuple):
-    structure: Any
+    structure: PyTreeDef
     leaves: list[_Leaf]
 
     def children(self) -> list["_Tree"]:
@@ -183,7 +186,7 @@ def _differences(name: str, value: Any, old: _Tree, new: _Tree) -> Iterator[Chan
 
 def _of_leaf(old: _Leaf, new: _Leaf) -> Change | None:
     if old.type is None and new.type is None:
-        is_same = exactly(old.detail) == exactly(new.detail)
+        is_same = exact_key(old.detail) == exact_key(new.detail)
         return None if is_same else Change(_became(old.detail, new.detail), _FOR_STATIC)
     if _shown(old) != _shown(new):
         is_ragged = old.type and new.type and old.type.shape != new.type.shape

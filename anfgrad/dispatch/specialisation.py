@@ -22,10 +22,10 @@ from anfgrad.runtime.execution import Execution
 from anfgrad.runtime.mesh_arguments import MeshArguments
 from anfgrad.runtime.mesh_execution import MeshExecution
 from anfgrad.runtime.placing import check_named_meshes, on_target, placement
-from anfgrad.tracer.capture import name_of
 from anfgrad.tracer.context import settings
+from anfgrad.tracer.functions import name_of
 from anfgrad.tracer.guards import reads
-from anfgrad.tracer.leaves import Template, spread
+from anfgrad.tracer.leaves import Template, broadcast_prefix
 from anfgrad.tracer.nnx.calls import Copies, Outcome
 from anfgrad.tracer.parameter import Parameter, Storage
 from anfgrad.tracer.signature import Arguments, ArgumentSet
@@ -73,7 +73,7 @@ class Specialisation:
             (i, self._passed[p]) for i, p in enumerate(closed.touched) if p in self._passed
         ]
 
-        self._fn, self._asked_in = fn, arguments.spread(options.in_shardings)
+        self._fn, self._asked_in = fn, arguments.broadcast_prefix(options.in_shardings)
         self._is_on_mesh = parallel is not None
         self._lock = threading.Lock()
         self._executions: list[Execution] = []
@@ -210,7 +210,7 @@ class Specialisation:
             return [None] * structure.num_leaves  # type: ignore[no-any-return]
         if root is not None and root[0] is Outcome:
             asked = Outcome(asked, None)  # type: ignore[arg-type]
-        return spread(asked, structure, "out_shardings")
+        return broadcast_prefix(asked, structure, "out_shardings")
 
 
 def _stand_in(parameter: Parameter) -> Parameter:

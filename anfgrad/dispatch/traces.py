@@ -14,16 +14,16 @@ import jax
 from anfgrad.dispatch import reasons
 from anfgrad.dispatch.specialisation import Specialisation
 from anfgrad.ir import progress
-from anfgrad.tracer.capture import name_of
 from anfgrad.tracer.context import is_tracing
 from anfgrad.tracer.control_flow.runtime import converter
+from anfgrad.tracer.functions import name_of
 from anfgrad.tracer.guards import reads
 from anfgrad.tracer.guards.guard import Guard, is_plain
 from anfgrad.tracer.signature import Arguments
 
 CACHED_SIGNATURES = 128
 _MOST_VARIANTS = 4  # Of one signature, for a flag that goes back and forth.
-_MOST_COMPARED = 8
+_MOST_COMPARED = 8  # Earlier signatures, to say why a call compiles again.
 
 
 class _Epoch:
@@ -38,12 +38,15 @@ class _Epoch:
         self._guards: weakref.WeakSet[Guard] = weakref.WeakSet()
 
     def current(self, *, is_stale: bool) -> AbstractContextManager[Any]:
-        """A cached helper may have been traced for any function, at any signature."""
+        """The context to trace in. It is new if any live trace of any function has gone stale.
+
+        JAX may have cached a helper during that trace, and would give it to this one.
+        """
         with self._lock:
             if is_stale or not all(guard.holds() for guard in self._guards):
                 self._number += 1
                 self._guards.clear()
-            return self._context(self._number)  # type: ignore[no-any-return]
+            return self._context(self._number)
 
     def watch(self, guard: Guard) -> None:
         with self._lock:
@@ -58,7 +61,7 @@ class Trace:
     specialisation: Specialisation
     guard: Guard | None
     signature: reasons.Signature
-    # Until this one is compiled, they keep alive the executables that it may reuse.
+    # The stale traces of this signature, kept until it is compiled, so it can reuse executables.
     replaced: list["Trace"] = field(default_factory=list)
     is_prepared: bool = False
 
@@ -127,12 +130,12 @@ class Traces:
         self, arguments: Arguments, signature: reasons.Signature, stale: list[Trace]
     ) -> list[reasons.Change]:
         if stale and stale[0].guard and (broken := stale[0].guard.broken()):
-            return reasons.of_places(broken)
+            return reasons.of_locations(broken)
         latest = itertools.islice(reversed(self._cache.values()), _MOST_COMPARED)
         earlier = [variants[0].signature for variants in latest]
         return reasons.of_arguments(self._fn, arguments, signature, earlier)
 
 
 def _may_return(stale: Trace) -> bool:
-    """A number may get its old value again. A replaced array would only be kept from dying."""
+    """Whether to keep a stale trace: a number may get its old value again, but an array won't."""
     return stale.guard is not None and all(is_plain(p.value) for p in stale.guard.broken())

@@ -43,7 +43,7 @@ class MeshExecution(Execution):
         assert options.parallel is not None
         self._parallel: Parallel = options.parallel
         mesh, count = self._parallel.auto_mesh, len(closed.touched)
-        self._is_asked = [s is not None for s in arguments.spread(options.in_shardings)]
+        self._is_asked = [s is not None for s in arguments.broadcast_prefix(options.in_shardings)]
         asked = [
             self._named(sharding) if is_asked else constraint(sharding, mesh)
             for sharding, is_asked in zip(boundary.in_shardings, [False] * count + self._is_asked)

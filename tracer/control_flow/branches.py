@@ -28,9 +28,13 @@ _LOGIC = frozenset(["lt", "le", "gt", "ge", "eq", "ne", "and", "or", "not", "con
 
 
 def stage_branch(
-    site: Site, condition: Any, then: Block, otherwise: Block, roots: Sequence[Any] = ()
+    site: Site, condition: Any, then: Block, otherwise: Block, roots: Sequence[object] = ()
 ) -> Jump | None:
-    """`roots` are the user's blocks and values, where `then` and `otherwise` only wrap them."""
+    """Trace both sides, and leave their joined values in the function's variables.
+
+    The variables and the objects to watch are found through the two blocks' closures. If those
+    only wrap the user's blocks and values, give these as `roots`.
+    """
     with opened() as session:
         variables = Variables(site, roots or (then, otherwise))
         watch, and_path = variables.watch(), on_this_path()
@@ -79,11 +83,12 @@ def stage_choice(
     return jump.value
 
 
-def _sides_of(name: str, paths: tuple[Path, Path], site: Site) -> tuple[Any, Any]:
+def _sides_of(name: str, paths: tuple[Path, Path], site: Site) -> tuple[forms.Form, forms.Form]:
     sides = [path.form(name, site) for path in paths]
     returned = [path.kinds == {RETURN} for path in paths]
     if name in site.outlive_return and returned[0] != returned[1]:
-        # A closure is seldom called after the return: do not spoil the variable for the other path.
+        # Only a closure or a `finally` could read it on the side that returned. If the two values
+        # do not join, drop that side's, so that the code after the `if` can still use the other.
         joined = join_variable(name, sides[0], sides[1], site, _SIDES)
         if isinstance(joined, forms.Unusable | forms.MaybeBound):
             sides[returned.index(True)] = forms.DEAD

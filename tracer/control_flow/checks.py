@@ -54,7 +54,7 @@ def field(value: Any, conversion: str | None, spec: str) -> Field | str:
 
 
 def text(*pieces: str | Field) -> Text | str:
-    return text_now(Text(pieces)) if all(isinstance(p, str) for p in pieces) else Text(pieces)
+    return str(Text(pieces)) if all(isinstance(p, str) for p in pieces) else Text(pieces)
 
 
 def text_now(message: Any) -> Any:

@@ -12,8 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.interpreters.ad import zeros_like_aval
+from jax.tree_util import PyTreeDef
 
 from anfgrad.ir.source import library_of
+from anfgrad.ir.types import Type
 from anfgrad.tracer.control_flow import aliases, python_types
 from anfgrad.tracer.control_flow.python_types import Tracer
 from anfgrad.tracer.leaves import NUMBERS
@@ -21,7 +23,7 @@ from anfgrad.tracer.leaves import NUMBERS
 
 @dataclasses.dataclass(frozen=True)
 class Unusable:
-    """Stands in a variable that must not be read. It is harmless until it is."""
+    """Stands in a variable whose paths could not be joined. Reading the variable raises."""
 
     cause: str
     next_step: str
@@ -46,8 +48,10 @@ class Known:
 
 @dataclasses.dataclass(frozen=True)
 class Slot:
-    aval: Any
-    origins: frozenset[type]
+    """An array that comes out of the traced code."""
+
+    aval: Type
+    origins: frozenset[type]  # The Python types that it has on some path.
     index: int | None = dataclasses.field(default=None, compare=False)  # Among the path's outputs.
     originals: tuple = dataclasses.field(default=(), compare=False)  # NumPy arrays that it may be.
 
@@ -56,14 +60,14 @@ class Slot:
 class Tree:
     """One level of a pytree."""
 
-    definition: Any
+    definition: PyTreeDef
     children: list[Any]
     keys: tuple | None = None  # A dict's own order, which JAX forgets. None if the paths disagree.
     originals: tuple | None = None  # None if nothing else refers to it; else the objects it may be.
 
 
 UNBOUND = Unusable("", "", only_unbound=True)
-DEAD = Known(object())  # On a path where nothing will read it.
+DEAD = Known(object())  # A variable on a path where nothing will read it. It joins with any form.
 Form = Known | Slot | Tree | MaybeBound | Unusable
 
 
@@ -74,7 +78,8 @@ class MismatchError(Exception):
 class Describer:
     """Describes the values at the end of one path, and collects the tracers in them."""
 
-    def __init__(self, existing: Container[Any]) -> None:
+    def __init__(self, existing: Container[object]) -> None:
+        """The `existing` objects are from before the path, and are not taken apart."""
         self.outputs: list[Any] = []
         self._existing = existing
         self._trees: dict[int, tuple[Any, Tree]] = {}
@@ -99,7 +104,7 @@ class Describer:
         if opened is None:
             return Known(value)
         opened.children = [self.describe(child.value) for child in opened.children]
-        opened.originals = () if aliases.is_copy(value) else None
+        opened.originals = () if aliases.may_alias(value) else None
         self._trees[id(value)] = value, opened
         return opened
 
@@ -112,6 +117,7 @@ def known(value: Any) -> Form:
 
 
 def _open(value: Any) -> Tree | None:
+    """The top level of a pytree, with `Known` children. None for a leaf."""
     if value is None or _is_array(value) or library_of(type(value).__module__) == "anfgrad":
         return None
     visits = iter([False])  # Open the root alone, even if it holds itself.
@@ -156,6 +162,7 @@ def is_unbound(form: Form) -> bool:
 
 
 def join(first: Form, second: Form, if_unbound: str) -> Form:
+    """The form that fits both. `if_unbound` is the error for a variable that only one binds."""
     if first is DEAD or second is DEAD:
         return second if first is DEAD else first
     for form in (first, second):
@@ -198,7 +205,7 @@ def equal(a: Any, b: Any) -> bool:
     return plain and repr(a) == repr(b)  # == takes -0.0 for 0.0.
 
 
-def _promoted(first: Slot, second: Slot) -> Any:
+def _promoted(first: Slot, second: Slot) -> Type:
     a, b = first.aval, second.aval
     numeric = not any(jnp.issubdtype(aval.dtype, jax.dtypes.extended) for aval in (a, b))
     if a.shape != b.shape or not (numeric or a.dtype == b.dtype):
@@ -256,12 +263,12 @@ def arrays_for(joined: Form, form: Form, outputs: Sequence[Any] = ()) -> list[An
     return [_cast(value, joined.aval)]
 
 
-def _zeros(aval: Any) -> Any:
+def _zeros(aval: Type) -> Any:
     is_key = jnp.issubdtype(aval.dtype, jax.dtypes.extended)
     return jnp.zeros(aval.shape, aval.dtype) if is_key else zeros_like_aval(aval)
 
 
-def _cast(value: Any, aval: Any) -> Any:
+def _cast(value: Any, aval: Type) -> Any:
     own = jax.typeof(value)
     if (own.dtype, own.weak_type) == (aval.dtype, aval.weak_type):
         return value
@@ -276,7 +283,9 @@ def build(form: Form, arrays: Iterator[Any], name: str, where: str) -> Any:
     if isinstance(form, Slot):
         array = python_types.mark(next(arrays), form.origins)
         if form.originals:
-            aliases.record(aliases.Copy(array, form.originals, name, where, lost_order=False))
+            aliases.record(
+                aliases.JoinedValue(array, form.originals, name, where, lost_order=False)
+            )
         return array
     if isinstance(form, MaybeBound):
         is_bound = build(form.is_bound, arrays, name, where)
@@ -288,5 +297,5 @@ def build(form: Form, arrays: Iterator[Any], name: str, where: str) -> Any:
         value = {key: value[key] for key in form.keys}
     lost_order = type(value) is dict and form.keys is None
     if form.originals is not None or lost_order:
-        aliases.record(aliases.Copy(value, form.originals, name, where, lost_order))
+        aliases.record(aliases.JoinedValue(value, form.originals, name, where, lost_order))
     return value

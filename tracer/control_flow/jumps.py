@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 NEXT, BREAK, CONTINUE, RETURN = range(4)
@@ -10,8 +11,8 @@ NEXT, BREAK, CONTINUE, RETURN = range(4)
 
 @dataclasses.dataclass(frozen=True)
 class Jump:
-    kinds: frozenset[int]  # The ways in which the block may have ended.
-    kind: Any  # The way in which it did: traced, if there is more than one.
+    kinds: frozenset[int]  # Those of NEXT, BREAK, CONTINUE and RETURN that may have ended it.
+    kind: int | jax.Array  # The one that did. It is traced if there is more than one.
     value: Any = None  # What it returns, if it does.
 
 
@@ -25,13 +26,14 @@ def returning(value: Any) -> Jump:
     return Jump(_RETURNED, RETURN, value)
 
 
-def jump_of(kinds: frozenset[int], kind: Any, value: Any) -> Jump | None:
+def jump_of(kinds: frozenset[int], kind: int | jax.Array, value: Any) -> Jump | None:
     if kinds == RAN_ON.kinds:
         return None
     return Jump(kinds, kind if len(kinds) > 1 else min(kinds), value)
 
 
 def may_run_on(jump: Jump | None) -> bool:
+    """Whether, on some path, the statement after the block runs."""
     return jump is None or NEXT in jump.kinds
 
 
@@ -41,7 +43,7 @@ def taken(jump: Jump) -> Jump | None:
 
 
 def landed(jump: Jump | None, kind: int) -> Jump | None:
-    """What is left of a jump once it has arrived where jumps of this kind go."""
+    """The jump with `kind` turned into NEXT, as a BREAK is at the end of its loop."""
     if jump is None or kind not in jump.kinds:
         return jump
     kinds = jump.kinds - {kind} | {NEXT}

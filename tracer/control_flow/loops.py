@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from types import CellType, GeneratorType
 from typing import Any, NoReturn
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -22,20 +23,23 @@ from anfgrad.tracer.control_flow.python_types import Tracer
 from anfgrad.tracer.control_flow.session import opened, refusal
 from anfgrad.tracer.control_flow.site import Site
 from anfgrad.tracer.control_flow.while_loops import stage_loop
-from anfgrad.tracer.python_compat import referents
+from anfgrad.tracer.objects import hidden_parts_of, parts_of
 
 Body = Callable[[Any], Jump | None]
 
-# After a traced exit, a range with more trips left than this becomes a loop, if its body allows.
+# After a traced break or return, a range with more trips left than this becomes a `while_loop`.
+# Other loops, and ranges whose body needs a Python index, are unrolled up to the second limit.
 MOST_UNROLLED_RANGE = 16
 MOST_UNROLLED_ITEMS = 10_000
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class TracedRange:
-    start: Any
-    stop: Any
-    step: Any
+    """A `range` with a traced bound."""
+
+    start: int | jax.Array
+    stop: int | jax.Array
+    step: int | jax.Array
 
     def __iter__(self) -> NoReturn:
         raise refusal(
@@ -77,7 +81,7 @@ def _python_int(bound: Any) -> Any:
     return lax.full_like(jnp.asarray(0), bound)  # Weakly typed, like Python's ints.
 
 
-def proceed(site: Site, jump: Jump | None, rest: Block, *roots: Any) -> Block:
+def proceed(site: Site, jump: Jump | None, rest: Block, *roots: object) -> Block:
     """What to call to run `rest` on the paths that have not jumped."""
     if jump is None:
         return rest
@@ -118,6 +122,7 @@ def _run_while(site: Site, test: Callable[[], Any], body: Block) -> Jump | None:
 
 
 def _test_unless(site: Site, jump: Jump | None, test: Callable[[], Any]) -> Any:
+    """The loop's test, which is false, and not evaluated, on the paths that have jumped."""
     if jump is None:
         return test()
     return may_run_on(jump) and stage_choice(
@@ -153,7 +158,8 @@ def _after_traced_exit(site: Site, rest: range | list, body: Body, jump: Any) ->
             except Exception:
                 if rest[MOST_UNROLLED_ITEMS:] or session.has_mutated:
                     raise
-                session.escaped = None  # The body needs a Python index, or changes a shape.
+                # The body needs a Python index or changes a shape: forget the error, and unroll.
+                session.escaped = None
     for item in rest:
         if not may_run_on(jump):
             break
@@ -197,6 +203,7 @@ def _drain(site: Site, header: Callable[[], Any], iterator: Iterator) -> list:
 
 
 def _runs_users_code(part: object) -> bool:
+    """Whether advancing this iterator may call a function, or run a generator of the user's."""
     if isinstance(part, GeneratorType):
         return part.gi_frame is not None and is_users_frame(part.gi_frame)
     if isinstance(part, Iterator) and library_of(type(part).__module__) is None:
@@ -205,7 +212,7 @@ def _runs_users_code(part: object) -> bool:
         return False
     return any(
         (isinstance(part, Iterator) and callable(inner)) or _runs_users_code(inner)
-        for inner in referents(part)
+        for _, _, inner in (*parts_of(part), *hidden_parts_of(part))
         if not isinstance(inner, type)
     )
 

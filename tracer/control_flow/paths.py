@@ -27,7 +27,7 @@ MOST_RECURSION = 24
 class Variables:
     """The variables that a site may bind, reached through the closures of its blocks."""
 
-    def __init__(self, site: Site, blocks: Sequence[Any]) -> None:
+    def __init__(self, site: Site, blocks: Sequence[object]) -> None:
         self.site, self.blocks = site, blocks
         cells = {
             name: cell
@@ -52,9 +52,11 @@ class Variables:
 
 
 class Path(NamedTuple):
+    """A traced block. Its jaxpr gives the arrays of its forms."""
+
     jaxpr: ClosedJaxpr
     forms: dict[str, Form]  # Of each variable, of KIND and of RESULT.
-    kinds: frozenset[int]
+    kinds: frozenset[int]  # Of its Jump.
 
     def form(self, name: str, site: Site) -> Form:
         """The variable's form, as far as anything after this path can tell."""

@@ -1,7 +1,7 @@
 """Tracers that stand where Python would have had a bool, a number or a NumPy array.
 
-They come out of traced conditions. Most code cannot tell the difference; what can is mended or
-refused here.
+They come out of traced conditions. Where such a tracer would act unlike the Python value, as in
+`True + True` or `isinstance`, converted code corrects it or refuses.
 """
 
 import weakref
@@ -17,7 +17,7 @@ from anfgrad.tracer.leaves import NUMBERS
 
 Tracer = jax.core.Tracer
 
-_origins: dict[int, frozenset[type]] = {}
+_origins: dict[int, frozenset[type]] = {}  # By a tracer's id: the Python types that it stands for.
 
 
 def mark(value: Any, origins: frozenset[type]) -> Any:
@@ -30,6 +30,7 @@ def mark(value: Any, origins: frozenset[type]) -> Any:
 
 
 def is_chosen(value: object) -> bool:
+    """Whether the value is a tracer that `mark` was given."""
     return id(value) in _origins
 
 
@@ -51,7 +52,7 @@ def is_python_number(value: object) -> bool:
 
 
 def like_operands(result: Any, *operands: Any) -> Any:
-    """The result of a comparison, or of & | ^, which between Python's values is Python's bool."""
+    """Mark the result of a comparison, or of & | ^, as a Python bool if no operand is an array."""
     if isinstance(result, Tracer) and result.dtype == bool and not is_chosen(result):
         pythons = (type(side) in NUMBERS or is_python_number(side) for side in operands)
         return mark(result, frozenset([bool])) if all(pythons) else result

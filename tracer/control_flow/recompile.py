@@ -91,9 +91,9 @@ def _convert(runtime: ModuleType, code: CodeType, namespace: dict[str, Any]) -> 
     outer: Any = syntax.define(_FACTORY, syntax.parameters(*code.co_freevars), [inner])
     if class_name:
         wrapper: Any = ast.parse(f"class {class_name}: pass").body[0]
-        wrapper.body = [syntax.placed(outer, node)]
+        wrapper.body = [syntax.located(outer, node)]
         outer = wrapper
-    module = ast.Module([syntax.placed(outer, node)], [])
+    module = ast.Module([syntax.located(outer, node)], [])
     compiled = compile_quietly(module, code.co_filename, future_flags(code))
     result = next(part for part in nested_code(compiled) if part.co_name == _FUNCTION)
     if result.co_freevars != code.co_freevars:

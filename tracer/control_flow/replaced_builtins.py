@@ -1,4 +1,4 @@
-"""What converted code calls in place of the builtins that a traced value would defeat."""
+"""What converted code calls in place of the builtins that fail or mislead on a traced value."""
 
 import builtins
 import functools
@@ -52,7 +52,7 @@ def _isinstance(value: Any, kinds: Any) -> bool:
 
 
 def formatted(value: Any) -> Any:
-    """A value that is about to become text, which may go on to be a key."""
+    """A value that is about to become text. A traced Python number would give a tracer's repr."""
     if python_types.is_python_number(value):
         raise python_types.became_traced("Formatting", "Pass it to print, or use it as an array.")
     return value

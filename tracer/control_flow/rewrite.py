@@ -21,23 +21,24 @@ from typing import Any
 
 from anfgrad.tracer.control_flow import syntax
 from anfgrad.tracer.control_flow.rewrite_expressions import ExpressionRewriter, Scope
-from anfgrad.tracer.control_flow.syntax import assign, call, load, placed, thunk
+from anfgrad.tracer.control_flow.syntax import assign, call, load, located, thunk
 
 BLOCK_PREFIX = "<block "
 _JUMP, _ITEM = "<jump>", "<item>"
 _FLOW = (ast.If, ast.For, ast.While)
 _TRACER_ERRORS = {"ConcretizationTypeError", "TracerBoolConversionError"}
-# Nested exits give the best program, and a flat run of them keeps the stack shallow.
+# The rest of a block moves into the `else` of an early exit, which gives the smallest program. With
+# more exits than this they are staged one after another, to stay within Python's recursion limit.
 _MOST_NESTED_EXITS = 4
 
 
 class Exit(enum.Enum):
-    """How the statements in hand leave."""
+    """What a return, break or continue becomes in the statements being rewritten."""
 
     FUNCTION = enum.auto()  # They are the function's own body: return its result.
     BLOCK = enum.auto()  # They are in a block: return a Jump.
-    WHOLE = enum.auto()  # As BLOCK, in a part of a `try` where the Jump must not be traced.
-    NATIVE = enum.auto()  # They cannot move, so their jumps stay Python's.
+    CONCRETE = enum.auto()  # As BLOCK, in a part of a `try` where the Jump must not be traced.
+    NATIVE = enum.auto()  # They cannot move into a block, so their jumps stay Python's.
 
 
 class Rewriter(ExpressionRewriter):
@@ -85,7 +86,7 @@ class Rewriter(ExpressionRewriter):
             rest = self._statements(
                 body[len(docstring) :], Exit.NATIVE if native else Exit.FUNCTION
             )
-        node.body = docstring + [placed(statement, body[0]) for statement in head] + rest
+        node.body = docstring + [located(statement, body[0]) for statement in head] + rest
 
     def _self_name(self, node: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) -> str | None:
         positional = node.args.posonlyargs + node.args.args
@@ -114,11 +115,11 @@ class Rewriter(ExpressionRewriter):
     def _jump(self, node: ast.stmt, exit: Exit) -> ast.stmt:
         if not isinstance(node, ast.Return):
             jump = self.runtime("breaking" if isinstance(node, ast.Break) else "continuing")
-            return placed(ast.Return(jump), node)
+            return located(ast.Return(jump), node)
         value = self.visit(node.value) if node.value else ast.Constant(None)
         if exit is not Exit.FUNCTION:
             value = self.runtime("returning", value)
-        return placed(ast.Return(value), node)
+        return located(ast.Return(value), node)
 
     def _exits(self, body: list[ast.stmt], exit: Exit) -> list[ast.stmt]:
         """Rewrite statements of which the first may or may not jump."""
@@ -136,16 +137,16 @@ class Rewriter(ExpressionRewriter):
         else:
             names = syntax.bound_names([first])
             block = self._define(first, names, self._in_place(first, Exit.BLOCK))
-            result = [block, placed(assign(_JUMP, call(load(block.name))), first)]
+            result = [block, located(assign(_JUMP, call(load(block.name))), first)]
         for run in filter(None, runs):
             site, block = self._site_of(run[0], run), self._block(run)
             proceed = self.runtime("proceed", site, load(_JUMP), load(block.name))
-            result += [block, placed(assign(_JUMP, call(proceed)), _header(run[0]))]
+            result += [block, located(assign(_JUMP, call(proceed)), _header(run[0]))]
 
         jump: ast.expr = load(_JUMP)
         if exit is not Exit.BLOCK:
-            jump = self.runtime("result" if exit is Exit.FUNCTION else "whole", jump)
-        return [*result, placed(ast.If(load(_JUMP), [ast.Return(jump)], []), _header(first))]
+            jump = self.runtime("result" if exit is Exit.FUNCTION else "concrete_jump", jump)
+        return [*result, located(ast.If(load(_JUMP), [ast.Return(jump)], []), _header(first))]
 
     def _site_of(self, at: ast.stmt, parts: list[Any]) -> ast.expr:
         return self.site(at, self.scope.variables & syntax.bound_names(parts))
@@ -168,12 +169,12 @@ class Rewriter(ExpressionRewriter):
             name, arguments = "for_loop", []
             names = syntax.bound_names([node.iter])
             items = self._define(header, names, [ast.Return(self.visit(node.iter))])
-            unpack = placed(ast.Assign([node.target], load(_ITEM)), node.target)
+            unpack = located(ast.Assign([node.target], load(_ITEM)), node.target)
             blocks = [items, self._block([unpack, *node.body], _ITEM)]
         if node.orelse:
             blocks.append(self._block(node.orelse))
         run = self.runtime(name, site, *arguments, *(load(block.name) for block in blocks))
-        return [*blocks, placed(assign(_JUMP, call(run) if name == "branch" else run), header)]
+        return [*blocks, located(assign(_JUMP, call(run) if name == "branch" else run), header)]
 
     def _block(self, body: list[ast.stmt], *parameters: str) -> ast.FunctionDef:
         at, names = _header(body[0]), syntax.bound_names(body)
@@ -185,7 +186,7 @@ class Rewriter(ExpressionRewriter):
         global_names = set(self.scope.global_names)
         head = self._declarations(global_names, names - global_names)
         name = f"{BLOCK_PREFIX}{next(self._block_numbers)}>"
-        return placed(syntax.define(name, syntax.parameters(*parameters), head + body), at)
+        return located(syntax.define(name, syntax.parameters(*parameters), head + body), at)
 
     def _in_place(self, node: Any, exit: Exit) -> list[ast.stmt]:
         """Rewrite the parts of a statement that keeps its own shape."""
@@ -194,29 +195,30 @@ class Rewriter(ExpressionRewriter):
             return result if isinstance(result, list) else [result]
         exits = dict.fromkeys(("body", "orelse", "finalbody"), exit)
         if isinstance(node, _TRY) and exit is not Exit.NATIVE:
-            # A traced jump passes through here on every path, jumping or not.
-            exits["finalbody"] = Exit.WHOLE
-            exits["body"] = Exit.WHOLE if node.orelse else exit
+            # Python must know now whether the jump happens: it skips the `else`, and one from
+            # `finally` discards an exception.
+            exits["finalbody"] = Exit.CONCRETE
+            exits["body"] = Exit.CONCRETE if node.orelse else exit
         for field, value in ast.iter_fields(node):
             if field in exits:
                 setattr(node, field, self._statements(value, exits[field]))
             elif isinstance(value, ast.expr):
                 setattr(node, field, self.visit(value))
-        check = placed(ast.Expr(self.runtime("nothing_swallowed")), _header(node))
+        check = located(ast.Expr(self.runtime("nothing_swallowed")), _header(node))
         if isinstance(node, _WITH):
             node.items = [self.visit(item) for item in node.items]
             return [node, check]
         if isinstance(node, _TRY):
             if any(_catches_tracer_errors(handler) for handler in node.handlers):
                 unstaged = ast.withitem(self.runtime("unstaged"))
-                node.body = [placed(ast.With([unstaged], node.body), _header(node))]
+                node.body = [located(ast.With([unstaged], node.body), _header(node))]
             for handler in node.handlers:
                 handler.type = handler.type and self.visit(handler.type)
                 handler.body = [check, *self._statements(handler.body, exit)]
         if isinstance(node, ast.Match):
             if any(_tests_identity(case.pattern) for case in node.cases):
                 subject = self.runtime("inspected", ast.Constant("This match"), node.subject)
-                node.subject = placed(subject, node.subject)
+                node.subject = located(subject, node.subject)
             for case in node.cases:
                 case.guard = case.guard and self.visit(case.guard)
                 case.body = self._statements(case.body, exit)
@@ -246,7 +248,7 @@ class Rewriter(ExpressionRewriter):
 
     def visit_Global(self, node: ast.Global | ast.Nonlocal) -> ast.AST:
         hoisted = self.scope.global_names | self.scope.nonlocal_names
-        return placed(ast.Pass(), node) if hoisted.issuperset(node.names) else node
+        return located(ast.Pass(), node) if hoisted.issuperset(node.names) else node
 
     visit_Nonlocal = visit_Global
 
@@ -256,7 +258,7 @@ class Rewriter(ExpressionRewriter):
             node.target, node.value = self.visit(node.target), value
             return node
         # A nonlocal name takes no annotation, and a function never evaluates one.
-        return placed(ast.Assign([node.target], value) if value else ast.Pass(), node)
+        return located(ast.Assign([node.target], value) if value else ast.Pass(), node)
 
     def visit_AugAssign(self, node: ast.AugAssign) -> list[ast.stmt]:
         self.generic_visit(node)
@@ -267,8 +269,8 @@ class Rewriter(ExpressionRewriter):
         current = self.runtime("updated", ast.Constant(name), load(name), adds)
         if isinstance(node.op, ast.Mult):
             factor = self.runtime("factor", self.site(node), load(name), node.value)
-            node.value = placed(factor, node.value)
-        return [placed(assign(name, current), node), node]
+            node.value = located(factor, node.value)
+        return [located(assign(name, current), node), node]
 
     def visit_Import(self, node: ast.Import) -> list[ast.stmt]:
         bound = (a.name if a.asname else a.name.partition(".")[0] for a in node.names)
@@ -281,7 +283,7 @@ class Rewriter(ExpressionRewriter):
     def _imported(self, at: ast.stmt, module: str, *names: str) -> ast.stmt:
         listed = ast.Tuple([ast.Constant(name) for name in names], ast.Load())
         report = self.runtime("imported", ast.Constant(module), listed, thunk(ast.Constant(None)))
-        return placed(ast.Expr(report), at)
+        return located(ast.Expr(report), at)
 
     def visit_Assert(self, node: ast.Assert) -> ast.AST:
         if not self._can_defer([node.msg] if node.msg else []):
@@ -291,7 +293,7 @@ class Rewriter(ExpressionRewriter):
         )
         holds = self.runtime("holds", self.site(node), self.condition(node.test), message)
         shown = self.runtime("text_now", call(message)) if node.msg else None
-        return placed(ast.Assert(holds, shown), node)
+        return located(ast.Assert(holds, shown), node)
 
 
 _WITH = (ast.With, ast.AsyncWith)

@@ -10,7 +10,7 @@ from typing import Any
 
 from anfgrad.tracer.control_flow import syntax
 from anfgrad.tracer.control_flow.site import Site
-from anfgrad.tracer.control_flow.syntax import call, load, placed, thunk
+from anfgrad.tracer.control_flow.syntax import call, load, located, thunk
 
 RUNTIME = "<anfgrad runtime>"
 _LEFT, _RIGHT = "<left>", "<right>"
@@ -32,8 +32,10 @@ class ExpressionRewriter(ast.NodeTransformer):
     def __init__(self, file: str, scope: Scope, outer_names: frozenset[str]) -> None:
         self.file, self.scope = file, scope
         self.outer_names = outer_names  # The function's globals and closure variables.
-        self.sites: dict[str, Site] = {}  # By the string constant that holds each one's place.
-        self._assigned: set[str] = set()  # By the assignment in hand.
+        self.sites: dict[
+            str, Site
+        ] = {}  # By the string constant that stands for each in the syntax.
+        self._assigned: set[str] = set()  # The targets of the assignment being rewritten.
 
     def runtime(self, name: str, *arguments: ast.expr) -> ast.Call:
         return call(ast.Attribute(ast.Constant(RUNTIME), name, ast.Load()), *arguments)
@@ -51,7 +53,7 @@ class ExpressionRewriter(ast.NodeTransformer):
         """Rewrite an expression of which only the truth matters. It gives a bool, maybe traced."""
         if isinstance(node, ast.BoolOp) and self._can_defer(node.values[1:]):
             return self._short_circuit(node, node.op, [self.condition(v) for v in node.values])
-        return placed(self.runtime("truth", self.visit(node)), node)
+        return located(self.runtime("truth", self.visit(node)), node)
 
     def _can_defer(self, nodes: list[ast.expr]) -> bool:
         return self.scope.movable and syntax.can_defer(nodes)
@@ -61,7 +63,7 @@ class ExpressionRewriter(ast.NodeTransformer):
         result = operands[-1]
         for operand in reversed(operands[:-1]):
             result = call(self.runtime(name, self.site(at), operand, thunk(result)))
-        return placed(result, at)
+        return located(result, at)
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
         if not self._can_defer(node.values[1:]):
@@ -73,11 +75,11 @@ class ExpressionRewriter(ast.NodeTransformer):
             return self.generic_visit(node)
         sides = thunk(self.visit(node.body)), thunk(self.visit(node.orelse))
         chosen = self.runtime("choose", self.site(node), self.condition(node.test), *sides)
-        return placed(call(chosen), node)
+        return located(call(chosen), node)
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
         if isinstance(node.op, ast.Not):
-            return placed(self.runtime("negation", self.condition(node.operand)), node)
+            return located(self.runtime("negation", self.condition(node.operand)), node)
         node.operand = self._through("number", node.operand)
         return node
 
@@ -95,24 +97,25 @@ class ExpressionRewriter(ast.NodeTransformer):
                 return node
             factor = self.runtime("factor", self.site(node), load(_LEFT), load(_RIGHT))
             product = ast.BinOp(load(_LEFT), node.op, factor)
-            return placed(_applied(product, node.left, node.right), node)
+            return located(_applied(product, node.left, node.right), node)
         self.generic_visit(node)
         if isinstance(node.op, ast.BitAnd | ast.BitOr | ast.BitXor):
             operation = self._like_operands(ast.BinOp(load(_LEFT), node.op, load(_RIGHT)))
-            return placed(_applied(operation, node.left, node.right), node)
+            return located(_applied(operation, node.left, node.right), node)
         if isinstance(node.op, ast.LShift):
-            return placed(self.runtime("shifted", self.site(node), node.left, node.right), node)
+            return located(self.runtime("shifted", self.site(node), node.left, node.right), node)
         if isinstance(node.op, ast.Pow) and not isinstance(node.right, ast.Constant):
-            return placed(self.runtime("power", self.site(node), node.left, node.right), node)
+            return located(self.runtime("power", self.site(node), node.left, node.right), node)
         return node
 
     def _through(self, hook: str, node: ast.expr) -> ast.expr:
+        """Rewrite an expression, and pass its value through the runtime's function `hook`."""
         if isinstance(node, ast.Constant):
             return node
         if isinstance(node, ast.Starred):
             node.value = self._through(hook, node.value)
             return node
-        return placed(self.runtime(hook, self.visit(node)), node)
+        return located(self.runtime(hook, self.visit(node)), node)
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
         deferred = self._can_defer(node.comparators[1:])
@@ -127,7 +130,7 @@ class ExpressionRewriter(ast.NodeTransformer):
             link = self._like_operands(ast.Compare(load(_LEFT), [op], [load(_RIGHT)]))
             body = self._short_circuit(node, ast.And(), [link, result]) if result else link
             result = _applied(body, load(_RIGHT) if index else node.left, node.comparators[index])
-        return placed(result or node, node)
+        return located(result or node, node)
 
     def _like_operands(self, operation: ast.expr) -> ast.expr:
         return self.runtime("like_operands", operation, load(_LEFT), load(_RIGHT))
@@ -138,7 +141,7 @@ class ExpressionRewriter(ast.NodeTransformer):
         result: ast.expr = self.runtime("identical", text, node.left, node.comparators[0])
         if isinstance(node.ops[0], ast.IsNot):
             result = ast.UnaryOp(ast.Not(), result)
-        return placed(result, node)
+        return located(result, node)
 
     def stored_name(self, name: str) -> str:
         return syntax.mangled(name, self.scope.class_name)
@@ -147,10 +150,10 @@ class ExpressionRewriter(ast.NodeTransformer):
         if not isinstance(node.ctx, ast.Load):
             return node
         if node.id in self.scope.checked:
-            return placed(self.runtime("read", node), node)
+            return located(self.runtime("read", node), node)
         if (name := self.stored_name(node.id)) in self.outer_names:
             report = ast.Constant(name), thunk(load(node.id)), ast.Constant(whole)
-            return placed(self.runtime("outer", node, *report), node)
+            return located(self.runtime("outer", node, *report), node)
         return node
 
     def visit_Attribute(self, node: ast.Attribute, whole: bool = True) -> ast.expr:
@@ -172,16 +175,16 @@ class ExpressionRewriter(ast.NodeTransformer):
             owner = getattr(self, f"visit_{type(node).__name__}")(node, whole=False)
         else:
             owner = self.visit(node)
-        return placed(self.runtime(hook, owner, *map(ast.Constant, (key, read, whole))), node)
+        return located(self.runtime(hook, owner, *map(ast.Constant, (key, read, whole))), node)
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         match node:
             case ast.Call(func=ast.Name("super"), args=[]) if self.scope.self_name:
-                node.args = [placed(load(n), node) for n in ("__class__", self.scope.self_name)]
+                node.args = [located(load(n), node) for n in ("__class__", self.scope.self_name)]
                 return node
             case ast.Call(func=ast.Name("type"), args=[ast.Name() as name]):
                 checked = self.runtime("inspected", ast.Constant("type()"), self.visit(name))
-                node.args = [placed(checked, name)]
+                node.args = [located(checked, name)]
             case ast.Call(func=ast.Name("vars"), args=[ast.Name() | ast.Attribute() as of]):
                 node.args = [self._owner("with_attribute", of, "__dict__", True, True)]
             case ast.Call(func=ast.Name("print") | ast.Attribute(ast.Name(), "print")):
@@ -208,7 +211,7 @@ class ExpressionRewriter(ast.NodeTransformer):
                 piece = self.runtime("field", self.visit(piece.value), conversion, spec)
             pieces.append(piece)
         text = self.runtime("text", *pieces)
-        return placed(self.runtime("text_for", printer, text) if printer else text, node)
+        return located(self.runtime("text_for", printer, text) if printer else text, node)
 
     def visit_FormattedValue(self, node: ast.FormattedValue) -> ast.AST:
         node.value = self._through("formatted", node.value)
@@ -220,9 +223,10 @@ class ExpressionRewriter(ast.NodeTransformer):
         node.ifs = [self.visit(test) for test in node.ifs]
         return node
 
-    def visit_arg(self, node: ast.arg) -> Any:
+    def visit_arg(self, node: ast.arg) -> ast.AST:
         return node  # Annotations stay as they are written.
 
 
 def _applied(body: ast.expr, left: ast.expr, right: ast.expr) -> ast.expr:
+    """`(lambda left, right: body)(left, right)`, which evaluates each operand once."""
     return call(ast.Lambda(syntax.parameters(_LEFT, _RIGHT), body), left, right)

@@ -63,16 +63,19 @@ converter: recompile.Converter = functools.partial(recompile.converted_code, sys
 
 
 def reach(value: Any) -> Any:
+    """A value that is passed to a call, which may call it in turn."""
     if active.session:
         active.session.reach.add(value, converter)
     return value
 
 
 def callee(function: Any) -> Any:
+    """What to call where the user's code calls `function`."""
     return watching(replacement_for(reach(function)))
 
 
 def read(value: Any) -> Any:
+    """The value of a variable that a traced condition may have left unbound or unusable."""
     kind = type(value)
     if kind is Unusable:
         raise refusal(value.cause, value.next_step, here())
@@ -140,7 +143,8 @@ def result(jump: Jump) -> Any:
     return jump.value
 
 
-def whole(jump: Jump) -> Jump:
+def concrete_jump(jump: Jump) -> Jump:
+    """A jump out of a `finally`, or out of a `try` with an `else`. It must be on every path."""
     if jumps.may_run_on(jump):
         raise refusal(
             "A return, break or continue on a traced condition cannot leave a `finally`, or a `try`"
@@ -171,7 +175,7 @@ def _may_be(chosen: Any, other: Any) -> bool:
         return isinstance(other, Tracer | jax.Array) or type(other) in python_types.origins_of(
             chosen
         )
-    return type(chosen) is type(other) and aliases.is_copy(chosen)
+    return type(chosen) is type(other) and aliases.may_alias(chosen)
 
 
 def inspected(what: str, subject: Any) -> Any:
@@ -218,7 +222,7 @@ def _is_traced_int(value: Any) -> bool:
 
 
 def text_for(printer: Any, message: Any) -> Any:
-    """An f-string for something named `print`, which can wait only if that is Python's or ours."""
+    """An f-string for something named `print`. Only Python's and ours format it at run time."""
     waits = printer is builtins.print or library_of(getattr(printer, "__module__", "")) == "anfgrad"
     return message if waits else text_now(message)
 

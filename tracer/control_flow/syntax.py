@@ -130,7 +130,7 @@ def define(name: str, arguments: ast.arguments, body: list[ast.stmt]) -> ast.Fun
     return definition
 
 
-def placed(new: Node, old: Any) -> Node:
+def located(new: Node, old: ast.AST) -> Node:
     """Give the new nodes the position of the user's code that they stand for."""
     pending: list[ast.AST] = [new]
     while pending:

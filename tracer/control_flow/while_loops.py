@@ -47,7 +47,7 @@ def stage_loop(
         carried, path = _settle(session, variables, entry, block)
         entry[KIND] = Known(pending.kind)
         entry[RESULT] = Known(pending.value) if RETURN in pending.kinds else DEAD
-        # The other variables are written but never read, so the trip takes no input for them.
+        # A variable that was unbound before the loop is not in `carried`: a trip only writes it.
         joined = {
             name: carried[name]
             if name in carried
@@ -86,7 +86,8 @@ def _settle(
 ) -> tuple[dict[str, Form], Path]:
     """Trace the trip until the variables leave it in the forms in which they came.
 
-    This is where an int becomes a float. Each round promotes a type, so there are few.
+    A variable that starts as an int may become a float here. Each further round promotes a type,
+    so there are few.
     """
     site, outer = variables.site, variables.watch()
     carried = {name: forms.loosened(f) for name, f in entry.items() if not forms.is_unbound(f)}

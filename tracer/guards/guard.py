@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anfgrad.tracer.leaves import exactly
+from anfgrad.tracer.leaves import exact_key
 
 _PLAIN = (int, float, complex, str, bytes, type(None), np.generic, frozenset, range)
 
@@ -19,11 +19,11 @@ class _Missing:
 MISSING: Any = _Missing()
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     """A variable, an attribute, an item or a length, and the value that was found there."""
 
     name: str
-    get: Callable[[], Any]  # In C where it can be, since every call of the step runs it.
+    get: Callable[[], Any]  # Every call of the step runs it, so it is a C function if possible.
     value: Any
 
     def now(self) -> Any:
@@ -35,22 +35,22 @@ class Place(NamedTuple):
     def holds(self) -> bool:
         now = self.now()
         return now is self.value or (
-            is_plain(now) and is_plain(self.value) and exactly(now) == exactly(self.value)
+            is_plain(now) and is_plain(self.value) and exact_key(now) == exact_key(self.value)
         )
 
 
 def is_plain(value: Any) -> bool:
-    """Whether an equal value would serve as well."""
+    """Whether the value is immutable, so that a guard compares it by equality."""
     if isinstance(value, tuple):
         return all(map(is_plain, value))
     return isinstance(value, _PLAIN) or value is MISSING
 
 
 class Guard:
-    def __init__(self, places: Mapping[Hashable, Place]) -> None:
-        self.places = places
-        self._getters = [place.get for place in places.values()]
-        self._values = [place.value for place in places.values()]
+    def __init__(self, locations: Mapping[Hashable, Location]) -> None:
+        self.locations = locations
+        self._getters = [location.get for location in locations.values()]
+        self._values = [location.value for location in locations.values()]
 
     def holds(self) -> bool:
         try:
@@ -60,5 +60,5 @@ class Guard:
             pass
         return not self.broken()
 
-    def broken(self) -> list[Place]:
-        return [place for place in self.places.values() if not place.holds()]
+    def broken(self) -> list[Location]:
+        return [location for location in self.locations.values() if not location.holds()]

@@ -1,6 +1,7 @@
 """What converted code calls to report each read from outside.
 
-`whole` says that the code takes more than a part of the value.
+`whole` says that the code uses the value itself, as in `f(config)`, and not only one attribute or
+item of it, as in `config.rate`.
 """
 
 import copy
@@ -45,6 +46,7 @@ def imported(module: str, names: tuple[str, ...], reader: Callable[[], Any]) -> 
 
 
 def with_attribute(owner: T, key: str, read: bool, whole: bool) -> T:
+    """`owner`, whose attribute `key` is about to be read, or else written."""
     if active.reads:
         active.reads.attribute(owner, key, read=read, whole=whole)
     return owner
@@ -82,7 +84,7 @@ class _AwaitingKey:
 
 
 def with_item(owner: Any, key: Any, read: bool, whole: bool) -> Any:
-    """The key is None unless it is a constant."""
+    """`owner`, which is about to be indexed. `key` is None unless the index is a constant."""
     if active.reads and read and key is None and type(owner) is dict:
         return _AwaitingKey(active.reads, owner, whole)
     if active.reads:

@@ -29,9 +29,9 @@ import numpy as np
 from anfgrad.ir.source import is_users_function, library_of
 from anfgrad.tracer.control_flow import session
 from anfgrad.tracer.control_flow.recompile import Converter
-from anfgrad.tracer.guards.guard import MISSING, Guard, Place, is_plain
+from anfgrad.tracer.guards.guard import MISSING, Guard, Location, is_plain
 from anfgrad.tracer.nnx.flax_compat import loaded_nnx
-from anfgrad.tracer.objects import ATTRIBUTE, UNNAMED, instance_fields, parts_of
+from anfgrad.tracer.objects import ATTRIBUTE, UNNAMED, closure_cells, instance_fields, parts_of
 from anfgrad.tracer.parameter import Parameter
 from anfgrad.tracer.python_compat import mapping_behind, names_of, nested_code
 
@@ -45,13 +45,14 @@ _MUTATORS = frozenset({"add", "append", "clear", "extend", "insert", "update"})
 class Reads:
     def __init__(self, converter: Converter) -> None:
         self._converter = converter
-        self._first: dict[Hashable, Place] = {}  # As each was when the trace first met it.
-        self._read: dict[Hashable, None] = {}
+        self._first: dict[Hashable, Location] = {}  # With the values that the trace first found.
+        self._read: dict[Hashable, None] = {}  # The keys of those that it read, in order.
         self._outside: dict[int, tuple[Any, str]] = {}  # By id: the object, and its name.
         self._opened: set[tuple[int, bool]] = set()
         self._functions: dict[FunctionType, None] = {}
         self.ran: set[int] = set()  # The ids of the code objects that have reported a variable.
-        # Those that it could tell from any other of their type, by identity or by an attribute.
+        # The Parameters that the trace could tell from others of their type, by identity or by an
+        # attribute. One that is passed as an argument cannot be swapped for another.
         self.parameters: set[Parameter] = set()
 
     def add(self, value: Any, name: str) -> None:
@@ -81,18 +82,18 @@ class Reads:
 
     def include(self, guard: Guard) -> None:
         """Add the reads of a compiled function that this trace calls."""
-        for key, place in guard.places.items():
-            self._first.setdefault(key, place)
+        for key, location in guard.locations.items():
+            self._first.setdefault(key, location)
             self._read[key] = None
 
     def variable(self, function: Any, name: str, *, read: bool, whole: bool) -> None:
         if name in function.__code__.co_freevars:
-            cell = function.__closure__[function.__code__.co_freevars.index(name)]
+            cell = closure_cells(function)[name]
             get = functools.partial(getattr, cell, "cell_contents")
-            self._meet(id(cell), name, get, read, whole)
+            self._record(id(cell), name, get, read, whole)
         elif name in function.__globals__:
             get = functools.partial(dict.get, function.__globals__, name, MISSING)
-            self._meet((id(function.__globals__), name), name, get, read, whole)
+            self._record((id(function.__globals__), name), name, get, read, whole)
 
     def attribute(self, owner: Any, key: str, *, read: bool, whole: bool) -> None:
         if issubclass(type(owner), Parameter) and key in vars(owner):
@@ -107,12 +108,14 @@ class Reads:
         found = inspect.getattr_static(owner, key, MISSING)
         if isinstance(owner, _MUTABLE) and (found is MISSING or callable(found)):
             if isinstance(owner, dict) and found is MISSING and key in owner:
-                self.item(owner, key, read=read, whole=whole)  # A dict with dots for brackets.
+                self.item(
+                    owner, key, read=read, whole=whole
+                )  # A dict that gives items as attributes.
             else:
                 self._open(owner, read and key not in _MUTATORS)
         elif _is_stored(owner, key, found):
             get = functools.partial(getattr, owner, key, MISSING)
-            self._meet((id(owner), ".", key), name, get, read, whole)
+            self._record((id(owner), ".", key), name, get, read, whole)
         else:
             self.add(found, name)
             if found is MISSING:
@@ -135,7 +138,7 @@ class Reads:
             self._run_on(owner, getter, self._outside[id(owner)][1], read)
             return
         name = f"{self._outside[id(owner)][1]}[{key!r}]"
-        self._meet((id(owner), "[", key), name, get, read, whole)
+        self._record((id(owner), "[", key), name, get, read, whole)
 
     def fields(self, owner: Any, nesting: int = 0) -> None:
         """A library reads all of `owner`, to copy it."""
@@ -148,7 +151,7 @@ class Reads:
             self.fields(getattr(owner, key, None), nesting + 1)
 
     def _run_on(self, owner: Any, method: Any, name: str, read: bool) -> None:
-        """The user's method will report its own reads. A library's may read anything."""
+        """`method` runs on `owner`. The user's reports its reads; a library's may read anything."""
         if not (isinstance(method, FunctionType) and is_users_function(method)):
             self._open(owner, read)
         elif session.active.session and self._converted(method):
@@ -160,6 +163,7 @@ class Reads:
         return self._converter(function.__code__, function.__globals__)
 
     def guard(self) -> Guard | None:
+        """A check of all that the trace read and did not change. None if there is nothing."""
         searched: set[FunctionType] = set()
         while pending := [function for function in self._functions if function not in searched]:
             searched.update(pending)
@@ -167,21 +171,21 @@ class Reads:
                 code = self._converted(function) or function.__code__
                 if self.ran.isdisjoint(map(id, nested_code(code))):
                     self._guess(function)
-        places = {key: self._first[key] for key in self._read if self._first[key].holds()}
-        return Guard(places) if places else None
+        locations = {key: self._first[key] for key in self._read if self._first[key].holds()}
+        return Guard(locations) if locations else None
 
     def leaks(self) -> list[str]:
-        """The names of the places outside where the trace has left a tracer."""
+        """The names of the locations outside where the trace has left a tracer."""
         return [p.name for p in self._first.values() if isinstance(p.now(), jax.core.Tracer)]
 
-    def _meet(
+    def _record(
         self, key: Hashable, name: str, get: Callable[[], Any], read: bool, whole: bool
     ) -> None:
         if key not in self._first:
-            value = Place(name, get, None).now()
+            value = Location(name, get, None).now()
             if isinstance(value, jax.core.Tracer) or _is_library_module(value):
                 return
-            self._first[key] = Place(name, get, value)
+            self._first[key] = Location(name, get, value)
         if read:
             value = self._first[key].value
             self._read[key] = None
@@ -190,7 +194,7 @@ class Reads:
                 self._open(value, read)
 
     def _open(self, container: Any, read: bool) -> None:
-        """Meet all of a container that is iterated, unpacked, searched or passed on."""
+        """Record every item of a container that is iterated, unpacked, searched or passed on."""
         if id(container) not in self._outside or (id(container), read) in self._opened:
             return
         self._opened.add((id(container), read))
@@ -208,11 +212,11 @@ class Reads:
             self._open_nnx(nnx, container, name)
         if isinstance(container, _MUTABLE):
             length = functools.partial(len, container)
-            self._meet((id(container), len), f"len({name})", length, read, False)
+            self._record((id(container), len), f"len({name})", length, read, False)
         if not isinstance(container, (*_MUTABLE, tuple)) or len(container) > MOST_ITEMS:
             return
         if isinstance(container, set):
-            self._meet(id(container), name, functools.partial(frozenset, container), read, False)
+            self._record(id(container), name, functools.partial(frozenset, container), read, False)
         elif isinstance(container, tuple):
             for part in container:
                 self._open(part, read)
@@ -225,13 +229,13 @@ class Reads:
         for path, node in nnx.iter_graph(root):
             name = ".".join(map(str, (root_name, *path)))
             if isinstance(node, nnx.Variable):
-                self._meet(id(node), name, node.get_raw_value, True, False)
+                self._record(id(node), name, node.get_raw_value, True, False)
             elif isinstance(node, nnx.Module):
                 for key in (
                     key for key, x in instance_fields(node).items() if isinstance(x, bool | float)
                 ):
                     get = functools.partial(getattr, node, key, MISSING)
-                    self._meet((id(node), ".", key), f"{name}.{key}", get, True, False)
+                    self._record((id(node), ".", key), f"{name}.{key}", get, True, False)
 
     def _guess(self, function: FunctionType) -> None:
         """A function that reported nothing has no source, or JAX had its trace cached.

@@ -1,4 +1,4 @@
-"""Packs the NNX objects of a compiled call without taking them apart again."""
+"""Packs the NNX objects of a compiled call, and reuses the work while their structure holds."""
 
 import weakref
 from collections.abc import Sequence
@@ -20,14 +20,16 @@ class Snapshot:
         heap = Heap()
         self._patches = []
         for patch in map(heap.patch, roots):
-            variables = [heap.objects[i] for i in patch.layout.variables]
-            self._patches.append((interned(patch.layout, heap.objects), variables, patch.arrays))
+            variables = [heap.objects[i] for i in patch.definition.variables]
+            self._patches.append(
+                (interned(patch.definition, heap.objects), variables, patch.arrays)
+            )
         self._variables = list(filter(is_variable, heap.objects))
         self._metadata = [variable.get_metadata() for variable in self._variables]
         self._containers = _containers([namespace(x) for x in heap.objects if not is_variable(x)])
         self._dicts = [container for container in self._containers if isinstance(container, dict)]
         self._held = contents_of_all(self._containers, self._dicts)
-        # A cached snapshot must not keep a deleted model's weights alive.
+        # The roots are left out, so that they can die and take this snapshot from the cache.
         given = set(map(id, roots))
         self._inner = [None if id(x) in given else x for x in heap.objects]
 
@@ -39,20 +41,23 @@ class Snapshot:
 
     def patches(self) -> list[Patch]:
         return [
-            Patch(layout, [variable.get_raw_value() for variable in variables], arrays)
-            for layout, variables, arrays in self._patches
+            Patch(definition, [variable.get_raw_value() for variable in variables], arrays)
+            for definition, variables, arrays in self._patches
         ]
 
     def objects(self, roots: Sequence[Any]) -> list[Any]:
         objects = list(self._inner)
-        for (layout, _, _), root in zip(self._patches, roots, strict=True):
-            assert layout.root is not None
-            objects[layout.root] = root
+        for (definition, _, _), root in zip(self._patches, roots, strict=True):
+            assert definition.root is not None
+            objects[definition.root] = root
         return objects
 
 
 def _containers(namespaces: list[dict[str, Any]]) -> list[Any]:
-    """The namespaces, and every pytree node within them short of another NNX object."""
+    """The namespaces, and every pytree node within them short of another NNX object.
+
+    It follows referents, as `contents_of_all` does, so that a node's `__dict__` is found too.
+    """
     found, pending = {}, list(namespaces)
     while pending:
         value = pending.pop()
@@ -68,7 +73,7 @@ class SnapshotCache:
         self._entries: dict[tuple[int, ...], tuple[Snapshot, list[weakref.ref[Any]]]] = {}
 
     def pack(self, tree: Any) -> tuple[Any, list[Any]]:
-        """As `Heap.pack`, and that heap's objects."""
+        """What `Heap.pack` would give, and that heap's objects."""
         leaves, structure = jax.tree_util.tree_flatten(tree, is_object)
         places = [i for i, leaf in enumerate(leaves) if is_object(leaf)]
         if not places:
@@ -85,7 +90,7 @@ class SnapshotCache:
         if entry is not None and entry[0].is_current():
             return entry[0]
         snapshot = Snapshot(roots)
-        if not any(map(is_variable, roots)):  # A snapshot holds those, so they would never die.
+        if not any(map(is_variable, roots)):  # Its snapshot would keep a root Variable alive.
             watchers = [weakref.ref(root, lambda _: entries.pop(key, None)) for root in roots]
             entries[key] = snapshot, watchers
             for oldest in list(entries)[:-_CACHED_SNAPSHOTS]:

@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 
 import jax
 
-from anfgrad.ir.errors import refuse
 from anfgrad.tracer.control_flow.conversion import convert
 from anfgrad.tracer.nnx.flax_compat import loaded_nnx
-from anfgrad.tracer.nnx.heap import Heap, Patch, is_object, is_patch, is_variable
+from anfgrad.tracer.nnx.heap import Heap, Patch, is_object, is_patch
 
 # The keyword that passes the module itself, when the function is a module or a method of one.
 OWNER = "anfgrad owner"
@@ -32,7 +31,7 @@ def with_owner(fn: Callable[..., Any], kwargs: dict[str, Any]) -> dict[str, Any]
 
 
 class Originals:
-    """The side of a call that is outside its trace."""
+    """The caller's NNX objects, packed to go into a trace."""
 
     def __init__(self, tree: Any) -> None:
         self.heap = Heap()
@@ -53,7 +52,7 @@ def finish(result: Any, objects: Sequence[Any]) -> Any:
 
 
 class Copies:
-    """The side of a call that is inside its trace."""
+    """The copies of the caller's NNX objects that a traced function works on."""
 
     def __init__(self, packed: Any) -> None:
         self.heap = Heap()
@@ -61,6 +60,7 @@ class Copies:
         self.tree = self.heap.unpack(packed) if has_patches else packed
 
     def run(self, call: Callable[[], Any]) -> Any:
+        """The result of `call`, as an `Outcome` if it took or returned any NNX object."""
         before = self.heap.contents()
         result = call()
         if not before and not holds_objects(result):
@@ -72,7 +72,7 @@ class Copies:
         return self.run(lambda: invoke(fn, *self.tree))
 
     def arrays(self) -> list[Any]:
-        """Those that the objects hold now."""
+        """The arrays that the copies hold now."""
         return [
             array
             for contents in self.heap.contents()
@@ -82,57 +82,9 @@ class Copies:
 
 
 def invoke(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Call `fn` converted. If it is a module or its method, the module's copy is called."""
     if OWNER in kwargs:
         kwargs = dict(kwargs)
         owner = kwargs.pop(OWNER)
         fn = MethodType(fn.__func__, owner) if isinstance(fn, MethodType) else owner
     return convert(fn)(*args, **kwargs)
-
-
-def selections(arguments: Sequence[Any], filters: Sequence[Any]) -> list[Any]:
-    """The arguments, with the `nnx.State` that is to be differentiated in place of each module.
-
-    A filter of None means the Params. A shared Variable is listed once, as by `nnx.grad`.
-    """
-    nnx, seen = loaded_nnx(), set()
-
-    def is_new(path: Any, variable: Any) -> bool:
-        if id(variable) in seen:
-            return False
-        seen.add(id(variable))
-        return True
-
-    def select(argument: Any, chosen: Any) -> Any:
-        def state(value: Any) -> Any:
-            if not is_object(value):
-                return value
-            if not is_variable(value):
-                return nnx.state(value, nnx.All(nnx.Param if chosen is None else chosen, is_new))
-            is_chosen = chosen is None or nnx.filterlib.to_predicate(chosen)((), value)
-            return value if is_chosen and is_new((), value) else None
-
-        if holds_objects(argument):
-            return jax.tree.map(state, argument, is_leaf=is_object)
-        if chosen is not None:
-            cause = "`nnx.DiffState` is given for an argument that holds no NNX object."
-            refuse(cause, "Give its position as a plain number.")
-        return argument
-
-    return list(map(select, arguments, filters))
-
-
-def substituted(argument: Any, selection: Any) -> Any:
-    """The argument, with its selection's values. Its objects are copies, and change in place."""
-
-    def substitute(value: Any, new: Any) -> Any:
-        if not is_object(value):
-            return new
-        if not is_variable(value):
-            loaded_nnx().update(value, new)
-        elif new is not None:
-            value.set_raw_value(new.get_raw_value())
-        return value
-
-    if not holds_objects(argument):
-        return selection
-    return jax.tree.map(substitute, argument, selection, is_leaf=is_object)

@@ -18,10 +18,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
+from jax.tree_util import PyTreeDef
 
 from anfgrad.ir.errors import CompileError
 from anfgrad.ir.source import here
-from anfgrad.tracer.leaves import exactly, is_array
+from anfgrad.tracer.leaves import exact_key, is_array
 from anfgrad.tracer.nnx.flax_compat import (
     empty_module,
     empty_variable,
@@ -37,54 +38,57 @@ def _is_nnx_class(kind: type) -> bool:
     return nnx is not None and issubclass(kind, nnx.Pytree | nnx.Variable)
 
 
-def is_object(value: Any) -> bool:
+def is_object(value: object) -> bool:
     return _is_nnx_class(type(value))  # type: ignore[arg-type]
 
 
-def is_variable(value: Any) -> bool:
+def is_variable(value: object) -> bool:
     return issubclass(type(value), loaded_nnx().Variable)
 
 
-class Leaf(enum.Enum):
+class LeafKind(enum.Enum):
     OBJECT = enum.auto()
     ARRAY = enum.auto()
     DICT = enum.auto()  # Taken apart here, since JAX would sort its keys.
     STATIC = enum.auto()
 
 
-class Form(NamedTuple):
+class ValueDef(NamedTuple):
     """A value without its arrays, and with numbers in place of its objects."""
 
-    structure: Any
-    leaves: tuple[tuple[Leaf, Any, Hashable], ...]
+    structure: PyTreeDef
+    leaves: tuple[tuple[LeafKind, Any, Hashable], ...]
 
 
-class Layout(NamedTuple):
+class PatchDef(NamedTuple):
+    """The static part of a patch, as a treedef is of a pytree. Objects are given by number."""
+
     root: int | None  # The object that the patch stands for.
-    created: tuple[tuple[type, Form | None], ...]  # Each class, with a Variable's metadata.
-    variables: tuple[int, ...]  # Those that get a value.
-    # An object, an attribute or None for its metadata, and the new value or None to delete it.
-    edits: tuple[tuple[int, str | None, Form | None], ...]
+    created: tuple[tuple[type, ValueDef | None], ...]  # Each class, with a Variable's metadata.
+    variables: tuple[int, ...]  # The Variables that get a value.
+    # Each is an object, an attribute's name and its new value. A name of None means a Variable's
+    # metadata, and a value of None deletes the attribute.
+    edits: tuple[tuple[int, str | None, ValueDef | None], ...]
 
 
 @jax.tree_util.register_dataclass
 @dataclass
 class Patch:
-    layout: Layout = field(metadata={"static": True})
-    values: list[Any]  # Of the layout's variables.
-    arrays: list[Any]  # Of its edits.
+    definition: PatchDef = field(metadata={"static": True})
+    values: list[Any]  # One for each of `definition.variables`.
+    arrays: list[Any]  # Those in the values of `definition.edits`, in order.
 
 
-def is_patch(value: Any) -> bool:
+def is_patch(value: object) -> bool:
     return type(value) is Patch
 
 
 class Contents(NamedTuple):
     """What one object holds at one moment."""
 
-    attributes: dict[str | None, tuple[Form, list[Any]]]
+    attributes: dict[str | None, tuple[ValueDef, list[Any]]]
     leaves: list[Any]  # Of a Variable's value.
-    structure: Any
+    structure: PyTreeDef | None  # Likewise. None for a module.
 
 
 class Heap:
@@ -109,42 +113,42 @@ class Heap:
     def changes(self, before: Sequence[Contents]) -> Patch:
         """What has happened to the first objects since they had these contents."""
         known, written = len(self.objects), []
-        edits: list[tuple[int, str | None, Form | None, list[Any]]] = []
+        edits: list[tuple[int, str | None, ValueDef | None, list[Any]]] = []
         for i, old in enumerate(before):
             new = self._contents(self.objects[i])
             if new.structure != old.structure or not identical(new.leaves, old.leaves):
                 written.append(i)
             edits += [(i, name, None, []) for name in old.attributes if name not in new.attributes]
-            for name, (form, arrays) in new.attributes.items():
-                old_form, old_arrays = old.attributes.get(name, (None, []))
-                if form != old_form or not identical(arrays, old_arrays):
-                    edits.append((i, name, form, arrays))
+            for name, (value_def, arrays) in new.attributes.items():
+                old_def, old_arrays = old.attributes.get(name, (None, []))
+                if value_def != old_def or not identical(arrays, old_arrays):
+                    edits.append((i, name, value_def, arrays))
         return self._with_new_objects(None, known, written, edits)
 
     def apply(self, patch: Patch, *, create: bool = True) -> Any:
         """Make the patch's objects and changes here, and return its root."""
-        layout, objects, arrays = patch.layout, self.objects, iter(patch.arrays)
+        definition, objects, arrays = patch.definition, self.objects, iter(patch.arrays)
         first_new = len(objects)
-        for kind, metadata in layout.created if create else ():
+        for kind, metadata in definition.created if create else ():
             objects.append(
                 empty_module(kind)
                 if metadata is None
                 else empty_variable(kind, self._build(metadata, arrays))
             )
-        for i, value in zip(layout.variables, patch.values, strict=True):
+        for i, value in zip(definition.variables, patch.values, strict=True):
             objects[i].set_raw_value(value)
-        for i, name, form in layout.edits:
+        for i, name, value_def in definition.edits:
             if name is None:
-                assert form is not None
-                objects[i].set_metadata(self._build(form, arrays))
+                assert value_def is not None
+                objects[i].set_metadata(self._build(value_def, arrays))
                 continue
             if i < first_new:
                 require_mutable(objects[i])
-            if form is None:
+            if value_def is None:
                 del namespace(objects[i])[name]
             else:
-                namespace(objects[i])[name] = self._build(form, arrays)
-        return None if layout.root is None else objects[layout.root]
+                namespace(objects[i])[name] = self._build(value_def, arrays)
+        return None if definition.root is None else objects[definition.root]
 
     def _number(self, value: Any) -> int:
         for i in range(len(self._numbers), len(self.objects)):
@@ -159,10 +163,10 @@ class Heap:
         root: int | None,
         known: int,
         variables: list[int],
-        edits: list[tuple[int, str | None, Form | None, list[Any]]],
+        edits: list[tuple[int, str | None, ValueDef | None, list[Any]]],
     ) -> Patch:
-        created: list[tuple[type, Form | None]] = []
-        while (i := known + len(created)) < len(self.objects):  # Each may bring more.
+        created: list[tuple[type, ValueDef | None]] = []
+        while (i := known + len(created)) < len(self.objects):  # Describing one may add more.
             attributes = self._contents(self.objects[i]).attributes
             if None in attributes:
                 variables.append(i)
@@ -170,57 +174,61 @@ class Heap:
             else:
                 edits += [(i, name, *held) for name, held in attributes.items()]
                 created.append((type(self.objects[i]), None))
-        layout = Layout(root, tuple(created), tuple(variables), tuple(edit[:3] for edit in edits))
+        definition = PatchDef(
+            root, tuple(created), tuple(variables), tuple(edit[:3] for edit in edits)
+        )
         values = [self.objects[i].get_raw_value() for i in variables]
-        return Patch(layout, values, [array for edit in edits for array in edit[3]])
+        return Patch(definition, values, [array for edit in edits for array in edit[3]])
 
     def _contents(self, value: Any) -> Contents:
         if is_variable(value):
-            metadata = self._form(value.get_metadata(), None)
+            metadata = self._describe(value.get_metadata(), None)
             return Contents({None: (metadata, [])}, *jax.tree.flatten(value.get_raw_value()))
-        attributes: dict[str | None, tuple[Form, list[Any]]] = {}
+        attributes: dict[str | None, tuple[ValueDef, list[Any]]] = {}
         for name, attribute in namespace(value).items():
             arrays: list[Any] = []
-            attributes[name] = self._form(attribute, arrays), arrays
+            attributes[name] = self._describe(attribute, arrays), arrays
         return Contents(attributes, [], None)
 
-    def _form(self, value: Any, arrays: list[Any] | None) -> Form:
-        """The arrays go to `arrays`. With None, they are static."""
+    def _describe(self, value: Any, arrays: list[Any] | None) -> ValueDef:
+        """The value's arrays are appended to `arrays`. If that is None, they count as static."""
 
-        def describe(leaf: Any) -> tuple[Leaf, Any, Hashable]:
+        def describe(leaf: Any) -> tuple[LeafKind, Any, Hashable]:
             if type(leaf) is dict:
-                return Leaf.DICT, self._form(list(leaf.values()), arrays), tuple(leaf)
+                return LeafKind.DICT, self._describe(list(leaf.values()), arrays), tuple(leaf)
             if is_object(leaf):
-                return Leaf.OBJECT, self._number(leaf), None
+                return LeafKind.OBJECT, self._number(leaf), None
             if arrays is not None and is_array(leaf):
                 arrays.append(leaf)
-                return Leaf.ARRAY, None, None
-            return Leaf.STATIC, leaf, exactly(leaf)
+                return LeafKind.ARRAY, None, None
+            return LeafKind.STATIC, leaf, exact_key(leaf)
 
         leaves, structure = jax.tree.flatten(value, lambda x: type(x) is dict or is_object(x))
-        return Form(structure, tuple(map(describe, leaves)))
+        return ValueDef(structure, tuple(map(describe, leaves)))
 
-    def _build(self, form: Form, arrays: Iterator[Any]) -> Any:
-        def build(kind: Leaf, held: Any, key: Any) -> Any:
-            if kind is Leaf.DICT:
+    def _build(self, value_def: ValueDef, arrays: Iterator[Any]) -> Any:
+        def build(kind: LeafKind, held: Any, key: Any) -> Any:
+            if kind is LeafKind.DICT:
                 return dict(zip(key, self._build(held, arrays), strict=True))
-            if kind is Leaf.OBJECT:
+            if kind is LeafKind.OBJECT:
                 return self.objects[held]
-            return next(arrays) if kind is Leaf.ARRAY else held
+            return next(arrays) if kind is LeafKind.ARRAY else held
 
-        return form.structure.unflatten([build(*leaf) for leaf in form.leaves])
+        return value_def.structure.unflatten([build(*leaf) for leaf in value_def.leaves])
 
 
 def identical(first: Sequence[Any], second: Sequence[Any]) -> bool:
     return len(first) == len(second) and all(map(operator.is_, first, second))
 
 
-def interned(layout: Layout, objects: Sequence[Any]) -> Layout:
-    """Equal layouts as one object, which a signature then compares in no time."""
+def interned(definition: PatchDef, objects: Sequence[Any]) -> PatchDef:
+    """One object for all equal definitions, so that signatures compare them by identity."""
     try:
-        return _first_equal(layout)
+        return _first_equal(definition)
     except TypeError as error:
-        names = (f"{type(objects[i]).__name__}.{n}" for i, n, f in layout.edits if _unhashable(f))
+        names = (
+            f"{type(objects[i]).__name__}.{n}" for i, n, f in definition.edits if _unhashable(f)
+        )
         raise CompileError(
             f"`{next(names, 'the metadata of a Variable')}` is static, but has an {error}.",
             "Use a tuple, a frozenset or a frozen dataclass.",
@@ -229,8 +237,8 @@ def interned(layout: Layout, objects: Sequence[Any]) -> Layout:
 
 
 @functools.lru_cache(maxsize=256)
-def _first_equal(layout: Layout) -> Layout:
-    return layout
+def _first_equal(definition: PatchDef) -> PatchDef:
+    return definition
 
 
 def _unhashable(value: Any) -> bool:

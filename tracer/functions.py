@@ -1,0 +1,24 @@
+"""The names of a function and of its arguments, for messages and options."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+
+def name_of(fn: Callable[..., Any]) -> str:
+    name = getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__)
+    return name.strip("<>")
+
+
+def positional_names(fn: Callable[..., Any]) -> list[str]:
+    try:
+        parameters = inspect.signature(fn).parameters.values()
+    except ValueError:  # A builtin may not say.
+        return []
+    return [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+
+
+def argument_names(fn: Callable[..., Any], count: int) -> list[str]:
+    """A name for each positional argument of a call."""
+    known = positional_names(fn)
+    return [known[i] if i < len(known) else f"args[{i}]" for i in range(count)]

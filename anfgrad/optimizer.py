@@ -45,7 +45,7 @@ class Optimizer:
         for name in ("transform", "state"):  # Either may be rebound between steps.
             with_attribute(self, name, read=True, whole=False)
         grads = self._of_trained(grads)
-        with transaction((self._trained, self.state)):
+        with transaction(jax.tree.leaves((self._trained, self.state))):
             values = _values(self._trained)
             updates, state = self.transform.update(grads, _values(self.state), values, **extra)
             new = optax.apply_updates(values, updates), state

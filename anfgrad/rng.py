@@ -16,7 +16,7 @@ class Rng:
 
     def next(self) -> jax.Array:
         with_attribute(self, "state", read=True, whole=False)  # It may be rebound between steps.
-        with transaction(self.state):
+        with transaction([self.state]):
             rest, key = jax.random.split(
                 jax.random.wrap_key_data(self.state.value, impl=self._impl)
             )

@@ -22,10 +22,14 @@ _claims: dict[Claim, None] = {}
 def run_exclusively(objects: Sequence[object], fn: Callable[..., T], *args: object) -> T:
     """Call `fn` with `STATE_LOCK` held, once no other thread has a claim on any of the objects."""
     with STATE_LOCK:
-        if not _claims:
+        if not _claims or _are_all_of_this_thread():
             return fn(*args)
     with Claim(lambda: objects), STATE_LOCK:
         return fn(*args)
+
+
+def _are_all_of_this_thread() -> bool:
+    return {claim.thread for claim in list(_claims)} <= {threading.get_ident()}
 
 
 class Claim:
@@ -35,13 +39,13 @@ class Claim:
     the step that was waited for may have changed which objects a module holds.
     """
 
-    __slots__ = ("_ended", "_find", "_is_granted", "_objects", "_thread")
+    __slots__ = ("_ended", "_find", "_is_granted", "_objects", "thread")
 
     def __init__(self, find: Callable[[], Sequence[object]]) -> None:
         self._objects: Sequence[object] = ()
-        self._thread = threading.get_ident()
+        self.thread = threading.get_ident()
         self._find, self._is_granted = find, False
-        self._ended = threading.Lock()  # Held until then. An Event costs ten times as much.
+        self._ended = threading.Lock()  # Held until the claim ends. It is quicker than an Event.
 
     def __enter__(self) -> Sequence[object]:
         self._ended.acquire()
@@ -50,7 +54,7 @@ class Claim:
                 with STATE_LOCK:
                     _claims[self] = None
                     self._objects = self._find()
-                    blocker = self._blocker()
+                    blocker = self._blocker() if len(_claims) > 1 else None
                     if blocker is None:
                         self._is_granted = True
                         return self._objects
@@ -75,7 +79,7 @@ class Claim:
         """
         came_first = True
         for other in list(_claims):
-            if other._thread == self._thread:
+            if other.thread == self.thread:
                 came_first = False
             elif (came_first or other._is_granted) and self._overlaps(other):
                 return other

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn, Self
 
 import jax
@@ -21,12 +21,9 @@ from anfgrad.tracer.leaves import NUMBERS, is_array
 from anfgrad.tracer.locks import STATE_LOCK, Claim, run_exclusively
 
 
-def transaction(tree: Any) -> contextlib.AbstractContextManager[Any]:
-    """Keeps other threads from updating a pytree of Parameters. A trace touches no buffer."""
-    if is_tracing():
-        return contextlib.nullcontext()
-    parameters = jax.tree.leaves(tree)
-    return Claim(lambda: parameters)
+def transaction(parameters: Sequence[Parameter]) -> contextlib.AbstractContextManager[Any]:
+    """Keeps other threads from updating these Parameters. A trace touches no buffer."""
+    return contextlib.nullcontext() if is_tracing() else Claim(lambda: parameters)
 
 
 class Storage:
@@ -56,7 +53,7 @@ def _in_place(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     """Without these, `self.count += 1` would replace the Parameter, and lose the update."""
 
     def method(parameter: Parameter, operand: Any) -> Parameter:
-        with transaction([x for x in (parameter, operand) if isinstance(x, Parameter)]):
+        with transaction([parameter, operand] if isinstance(operand, Parameter) else [parameter]):
             parameter.assign(function(parameter.value, _value_of(operand)))
         return parameter
 

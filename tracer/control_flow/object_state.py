@@ -35,6 +35,8 @@ class Global(NamedTuple):
 
 def state_of(value: Any) -> list[Part] | None:
     """The object's parts, with digests of its other state. None if none of it is the program's."""
+    if type(value) in (dict, list, tuple):  # Most objects are, so they skip the slow tests below.
+        return list(objects.items_of(value))
     if isinstance(value, _IMMUTABLE):
         return None
     if isinstance(value, Global):

@@ -19,11 +19,12 @@ from anfgrad.padding import Padder
 from anfgrad.report import Report
 from anfgrad.runtime.mesh_arguments import MeshArguments
 from anfgrad.runtime.state import uninterrupted
-from anfgrad.tracer.capture import name_of
 from anfgrad.tracer.context import is_tracing
+from anfgrad.tracer.functions import name_of
+from anfgrad.tracer.locks import STATE_LOCK, Claim
 from anfgrad.tracer.nnx.cache import SnapshotCache
 from anfgrad.tracer.nnx.calls import Outcome, finish, holds_objects, with_owner
-from anfgrad.tracer.parameter import STATE_LOCK, Parameter
+from anfgrad.tracer.parameter import Parameter
 from anfgrad.tracer.signature import Arguments, ArgumentSet
 
 
@@ -42,7 +43,7 @@ def compile(fn: Callable[..., Any] | None = None, **options: Any) -> Any:
         interpret: Run the optimised graph one primitive at a time.
         find_nans: Interpret the step, and name the operation that made a NaN in its results.
         pad: An `ag.Pad` or a list of them, for axes whose length varies between calls.
-        parallel: An `ag.Parallel`, to spread the step over a mesh of devices.
+        parallel: An `ag.Parallel`, to distribute the step over a mesh of devices.
         target: The name of a device to plan and compile for, such as "h100". `explain` needs no
             such device, and a call does. By default it is the device that the arguments are on.
     """
@@ -65,14 +66,14 @@ class CompiledFunction:
         self._donated = ArgumentSet(fn, options.donate_argnums, options.donate_argnames, "donated")
         self._executables = ExecutableCache()
         self._traces = Traces(fn)
-        self._last: tuple[Hashable, Trace | None] = (None, None)
+        self._last: tuple[Hashable, Trace | None] = (None, None)  # The latest key, and its trace.
         self._snapshots = SnapshotCache()
         self._takes_objects = False  # Whether any call has brought Flax NNX objects.
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         key, found = self._last
         if found is None or self._takes_objects or is_tracing() or jax.config.jax_disable_jit:  # type: ignore[attr-defined]
-            return self._call_with_any(args, kwargs)
+            return self._call_slowly(args, kwargs)
         arguments = self._split(args, kwargs)
         specialisation, guard = found.specialisation, found.guard
         if (
@@ -82,10 +83,10 @@ class CompiledFunction:
         ):
             # A known signature holds no NNX object, so only a new one is searched for them.
             if not self._is_known(arguments.key):
-                return self._call_with_any(args, kwargs)
+                return self._call_slowly(args, kwargs)
             specialisation = self._prepared(arguments)
         else:
-            # A step's results bring the same type objects each time, which compare by identity.
+            # Keep the newest key: the next call's avals are then likely the very same objects.
             self._last = arguments.key, found
         result = specialisation.run(arguments)
         return finish(result, ()) if type(result) is Outcome else result
@@ -108,10 +109,11 @@ class CompiledFunction:
     def _is_known(self, key: Hashable) -> bool:
         try:
             return _same(self._last[0], key) or key in self._traces
-        except TypeError:  # It is unhashable. The lookup will name the argument.
+        except TypeError:  # An argument is unhashable. `Traces.find` raises an error naming it.
             return False
 
-    def _call_with_any(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _call_slowly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The slow path: within a trace, with NNX objects, or at a new signature."""
         if is_tracing():
             self._check_can_be_inlined()
             arguments, objects = self._arguments(args, kwargs)
@@ -121,15 +123,35 @@ class CompiledFunction:
         if not (self._takes_objects or holds_objects((args, with_owner(self.fn, kwargs)))):
             arguments = self._split(args, kwargs)
             return finish(self._prepared(arguments).run(arguments), ())
-        with STATE_LOCK:
-            arguments, objects = self._arguments(args, kwargs)
-            found = self._prepared(arguments)
-            return uninterrupted(lambda: finish(found.run(arguments), objects))
+        return self._call_with_objects(args, kwargs)
+
+    def _call_with_objects(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Other threads leave the call's NNX objects alone from their read to their write."""
+        packed: Any = None
+
+        def read() -> list[Any]:
+            nonlocal packed
+            packed, objects = self._pack(args, kwargs)
+            return objects
+
+        def run() -> Any:
+            result = specialisation.run(arguments)
+            with STATE_LOCK:  # Another thread reads the objects to learn that it must wait.
+                return finish(result, objects)
+
+        with Claim(read) as objects:
+            arguments = self._split(*packed)
+            specialisation = self._prepared(arguments)
+            return uninterrupted(run)
 
     def _arguments(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Arguments, list[Any]]:
-        """The arguments with their NNX objects packed, and those objects."""
+        packed, objects = self._pack(args, kwargs)
+        return self._split(*packed), objects
+
+    def _pack(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[Any]]:
+        """`(args, kwargs)` with a patch in place of each NNX object, and all those objects."""
         if self._static:
             static = [x for i, x in enumerate(args) if self._static.has_position(i, len(args))]
             if holds_objects((static, [kwargs.get(name) for name in self._static.names])):
@@ -137,9 +159,9 @@ class CompiledFunction:
                     "a static argument holds an NNX object, whose weights would be constants.",
                     "Leave it out of static_argnums and static_argnames.",
                 )
-        (args, kwargs), objects = self._snapshots.pack((args, with_owner(self.fn, kwargs)))
+        packed, objects = self._snapshots.pack((args, with_owner(self.fn, kwargs)))
         self._takes_objects |= bool(objects)
-        return self._split(args, kwargs), objects
+        return packed, objects
 
     def _prepared(self, arguments: Arguments) -> Specialisation:
         trace = self._find(arguments)
@@ -205,7 +227,7 @@ class PaddedFunction(CompiledFunction):
 def _same(a: Hashable, b: Hashable) -> bool:
     try:
         return a == b
-    except ValueError:  # A static argument that is an array. The lookup will name it.
+    except ValueError:  # A static argument is an array. `Traces.find` raises an error naming it.
         return False
 
 

@@ -24,12 +24,12 @@ class Optimizer:
         parameters_of(weights)
         self.transform, self.weights = transform, weights
         # A tied weight has its whole gradient at each of its places, and is updated at the first.
-        untrained = {p for p in jax.tree.leaves(weights) if not is_differentiable(p.type)}
+        skipped = {p for p in jax.tree.leaves(weights) if not is_differentiable(p.type)}
 
         def once(parameter: Parameter) -> Parameter | None:
-            if parameter in untrained:
+            if parameter in skipped:
                 return None
-            untrained.add(parameter)
+            skipped.add(parameter)
             return parameter
 
         self._trained = jax.tree.map(once, weights)
@@ -45,7 +45,7 @@ class Optimizer:
         for name in ("transform", "state"):  # Either may be rebound between steps.
             with_attribute(self, name, read=True, whole=False)
         grads = self._of_trained(grads)
-        with transaction():
+        with transaction(jax.tree.leaves((self._trained, self.state))):
             values = _values(self._trained)
             updates, state = self.transform.update(grads, _values(self.state), values, **extra)
             new = optax.apply_updates(values, updates), state

@@ -16,9 +16,9 @@ class Rng:
 
     def next(self) -> jax.Array:
         with_attribute(self, "state", read=True, whole=False)  # It may be rebound between steps.
-        with transaction():
+        with transaction([self.state]):
             rest, key = jax.random.split(
                 jax.random.wrap_key_data(self.state.value, impl=self._impl)
             )
             self.state.assign(jax.random.key_data(rest))
-        return key  # type: ignore[no-any-return]
+        return key

@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import copy
 import operator
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from anfgrad.ir import ops
 from anfgrad.ir.carrier import carry
@@ -18,31 +18,32 @@ from anfgrad.ir.errors import refuse
 from anfgrad.ir.types import TOKEN, Type, show
 from anfgrad.tracer.context import is_capturing, is_tracing
 from anfgrad.tracer.leaves import NUMBERS, is_array
-
-# Held from reading Parameters to writing them, so that calls from two threads lose no update.
-STATE_LOCK = threading.RLock()
+from anfgrad.tracer.locks import STATE_LOCK, Claim, run_exclusively
 
 
-def transaction() -> contextlib.AbstractContextManager[Any]:
-    """Holds other threads off between a read and its write. A trace touches no buffer."""
-    return contextlib.nullcontext() if is_tracing() else STATE_LOCK
+def transaction(parameters: Sequence[Parameter]) -> contextlib.AbstractContextManager[Any]:
+    """Keeps other threads from updating these Parameters. A trace touches no buffer."""
+    return contextlib.nullcontext() if is_tracing() else Claim(lambda: parameters)
 
 
 class Storage:
     """A Parameter's buffer, for the runtime."""
 
     __slots__ = ("array", "is_shared")
-    moves = 0  # Of all Parameters, so that a step need not look where each of its own is.
+    moves = 0  # Counts every `Parameter.move`. While it is the same, a step rechecks no placement.
 
     def __init__(self, array: jax.Array) -> None:
         self.array = array
         # Someone else may hold `array`, so a step must copy it before writing in place.
         self.is_shared = True
 
+    def replace(self, array: jax.Array) -> None:
+        self.array, self.is_shared = array, True
+
 
 def _operator(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
     def method(*operands: Any) -> Any:
-        values = [_plain(operand) for operand in operands]
+        values = [_value_of(operand) for operand in operands]
         return function(*(reversed(values) if reflected else values))
 
     return method
@@ -52,8 +53,8 @@ def _in_place(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     """Without these, `self.count += 1` would replace the Parameter, and lose the update."""
 
     def method(parameter: Parameter, operand: Any) -> Parameter:
-        with transaction():
-            parameter.assign(function(parameter.value, _plain(operand)))
+        with transaction([parameter, operand] if isinstance(operand, Parameter) else [parameter]):
+            parameter.assign(function(parameter.value, _value_of(operand)))
         return parameter
 
     return method
@@ -71,15 +72,15 @@ def _equality(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
 
 def _as_array(value: Any) -> jax.Array:
     """A NumPy array is copied, since its owner may go on to change it."""
-    value = _plain(value)
+    value = _value_of(value)
     return value if isinstance(value, jax.Array) else jnp.array(value)
 
 
 def _is_weak(array: jax.Array) -> bool:
-    return jax.typeof(array).weak_type  # type: ignore[no-any-return]
+    return jax.typeof(array).weak_type
 
 
-def _plain(value: Any) -> Any:
+def _value_of(value: Any) -> Any:
     return value.value if isinstance(value, Parameter) else value
 
 
@@ -119,17 +120,17 @@ class Parameter(metaclass=_PointsAtValue):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.type.shape  # type: ignore[no-any-return]
+        return self.type.shape
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> np.dtype[Any]:
         return self.type.dtype
 
     @property
     def value(self) -> jax.Array:
         """The latest value. The array stays valid whatever is assigned later."""
         if is_tracing():
-            return carry(ops.Load(self), [None], [self.type])[0]  # type: ignore[no-any-return]
+            return carry(ops.Load(self), [None], [self.type])[0]
         self._require_run_time()
         with STATE_LOCK:
             if self.storage.array.is_deleted():
@@ -159,12 +160,11 @@ class Parameter(metaclass=_PointsAtValue):
         self._require_run_time()
         if array.committed or self.placement:
             array = jax.device_put(array, self.placement or self.storage.array.sharding)
-        with STATE_LOCK:
-            self.storage.array, self.storage.is_shared = array, True
+        run_exclusively((self,), self.storage.replace, array)
 
-    def move(self, sharding: Any) -> None:
-        """Keep the value, and every later one, in another place."""
-        with STATE_LOCK:
+    def move(self, sharding: jax.sharding.Sharding) -> None:
+        """Keep the value, and every later one, with this sharding."""
+        with Claim(lambda: (self,)), STATE_LOCK:
             self.storage.array, self.placement = jax.device_put(self.value, sharding), sharding
             Storage.moves += 1
 

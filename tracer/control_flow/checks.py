@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from anfgrad.tracer.control_flow.branches import stage_branch
-from anfgrad.tracer.control_flow.session import Site, on_this_path
-from anfgrad.tracer.control_flow.stand_ins import Tracer
+from anfgrad.tracer.control_flow.python_types import Tracer
+from anfgrad.tracer.control_flow.session import on_this_path
+from anfgrad.tracer.control_flow.site import Site
 
 _CONVERSIONS: dict[str | None, Callable[[Any], Any]] = {"r": repr, "s": str, "a": ascii}
 
@@ -53,7 +54,7 @@ def field(value: Any, conversion: str | None, spec: str) -> Field | str:
 
 
 def text(*pieces: str | Field) -> Text | str:
-    return text_now(Text(pieces)) if all(isinstance(p, str) for p in pieces) else Text(pieces)
+    return str(Text(pieces)) if all(isinstance(p, str) for p in pieces) else Text(pieces)
 
 
 def text_now(message: Any) -> Any:

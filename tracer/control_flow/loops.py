@@ -2,45 +2,50 @@
 
 import dataclasses
 import functools
-import gc
 import itertools
 import operator
 from collections.abc import Callable, Iterator
 from types import CellType, GeneratorType
 from typing import Any, NoReturn
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
-from anfgrad.tracer.control_flow import aliases, jumps, stand_ins
+from anfgrad.ir.source import here, is_users_frame, library_of
+from anfgrad.tracer.control_flow import aliases, jumps, python_types
 from anfgrad.tracer.control_flow.branches import Block, stage_branch, stage_choice
 from anfgrad.tracer.control_flow.checks import check_at_run_time
 from anfgrad.tracer.control_flow.jumps import BREAK, CONTINUE, NEXT, Jump, landed, may_run_on
-from anfgrad.tracer.control_flow.libraries import is_users_frame, library_of, users_line
 from anfgrad.tracer.control_flow.mutation import Watch
 from anfgrad.tracer.control_flow.paths import Variables
-from anfgrad.tracer.control_flow.session import Site, opened, refusal
-from anfgrad.tracer.control_flow.stand_ins import Tracer
+from anfgrad.tracer.control_flow.python_types import Tracer
+from anfgrad.tracer.control_flow.session import opened, refusal
+from anfgrad.tracer.control_flow.site import Site
 from anfgrad.tracer.control_flow.while_loops import stage_loop
+from anfgrad.tracer.objects import hidden_parts_of, parts_of
 
 Body = Callable[[Any], Jump | None]
 
-# After a traced exit, a range with more trips left than this becomes a loop, if its body allows.
+# After a traced break or return, a range with more trips left than this becomes a `while_loop`.
+# Other loops, and ranges whose body needs a Python index, are unrolled up to the second limit.
 MOST_UNROLLED_RANGE = 16
 MOST_UNROLLED_ITEMS = 10_000
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class TracedRange:
-    start: Any
-    stop: Any
-    step: Any
+    """A `range` with a traced bound."""
+
+    start: int | jax.Array
+    stop: int | jax.Array
+    step: int | jax.Array
 
     def __iter__(self) -> NoReturn:
         raise refusal(
             "This range has a traced length, so only a for statement can loop over it, directly.",
             "Write `for i in range(n):`, and accumulate into a variable.",
-            users_line(),
+            here(),
         )
 
     def __reversed__(self) -> "TracedRange":
@@ -60,7 +65,7 @@ def any_range(*bounds: Any) -> range | TracedRange:
     values = [_python_int(bound) for bound in bounds]
     start, stop, step = [0, *values, 1] if len(values) == 1 else [*values, 1][:3]
     if isinstance(step, Tracer):
-        check_at_run_time(Site(users_line() or ""), step != 0, lambda: "range() step is zero")
+        check_at_run_time(Site(here() or ""), step != 0, lambda: "range() step is zero")
     return TracedRange(start, stop, step)
 
 
@@ -71,12 +76,12 @@ def _python_int(bound: Any) -> Any:
         raise refusal(
             f"range() takes integers, and this is {bound.dtype}{list(bound.shape)}.",
             "Cast it with .astype(int).",
-            users_line(),
+            here(),
         )
     return lax.full_like(jnp.asarray(0), bound)  # Weakly typed, like Python's ints.
 
 
-def proceed(site: Site, jump: Jump | None, rest: Block, *roots: Any) -> Block:
+def proceed(site: Site, jump: Jump | None, rest: Block, *roots: object) -> Block:
     """What to call to run `rest` on the paths that have not jumped."""
     if jump is None:
         return rest
@@ -117,6 +122,7 @@ def _run_while(site: Site, test: Callable[[], Any], body: Block) -> Jump | None:
 
 
 def _test_unless(site: Site, jump: Jump | None, test: Callable[[], Any]) -> Any:
+    """The loop's test, which is false, and not evaluated, on the paths that have jumped."""
     if jump is None:
         return test()
     return may_run_on(jump) and stage_choice(
@@ -152,7 +158,8 @@ def _after_traced_exit(site: Site, rest: range | list, body: Body, jump: Any) ->
             except Exception:
                 if rest[MOST_UNROLLED_ITEMS:] or session.has_mutated:
                     raise
-                session.escaped = None  # The body needs a Python index, or changes a shape.
+                # The body needs a Python index or changes a shape: forget the error, and unroll.
+                session.escaped = None
     for item in rest:
         if not may_run_on(jump):
             break
@@ -173,7 +180,7 @@ def _stage_range(site: Site, items: TracedRange, body: Body, jump: Jump | None) 
         return in_range if jump is None else (jump.kind == NEXT) & in_range
 
     def trip() -> tuple[Jump | None, Any]:
-        jump = _run_trip(body, stand_ins.mark(index.cell_contents, frozenset([int])))
+        jump = _run_trip(body, python_types.mark(index.cell_contents, frozenset([int])))
         index.cell_contents += items.step
         return jump, another(jump)
 
@@ -196,6 +203,7 @@ def _drain(site: Site, header: Callable[[], Any], iterator: Iterator) -> list:
 
 
 def _runs_users_code(part: object) -> bool:
+    """Whether advancing this iterator may call a function, or run a generator of the user's."""
     if isinstance(part, GeneratorType):
         return part.gi_frame is not None and is_users_frame(part.gi_frame)
     if isinstance(part, Iterator) and library_of(type(part).__module__) is None:
@@ -204,7 +212,7 @@ def _runs_users_code(part: object) -> bool:
         return False
     return any(
         (isinstance(part, Iterator) and callable(inner)) or _runs_users_code(inner)
-        for inner in gc.get_referents(part)
+        for _, _, inner in (*parts_of(part), *hidden_parts_of(part))
         if not isinstance(inner, type)
     )
 

@@ -11,19 +11,24 @@ ARGS ?=
 OUT ?= build/gpu-check
 
 RUN = "$(VENV)/bin/python"
+PYTEST = $(RUN) -m pytest -n 2 --dist worksteal
 INSTALL = $(RUN) -m pip install --disable-pip-version-check --quiet $(if $(JAX),"jax==$(JAX)")
 DEMO_READY = $(VENV)/demo$(JAX).ready
 DEV_READY = $(VENV)/dev$(JAX).ready
 PLANS_READY = $(VENV)/plans$(JAX).ready
 PLAN_TESTS = tests/backend_xla/test_gpu_plans.py
 
-.PHONY: demo test lint bench gpu-plans gpu-check gpu-check-tests gpu-check-benchmark
+.PHONY: demo test test-all lint bench gpu-plans gpu-check gpu-check-tests gpu-check-benchmark
 
 demo: $(DEMO_READY)
 	$(RUN) examples/demo.py $(ARGS)
 
 test: $(DEV_READY)
-	$(RUN) -m pytest -n 2 --dist worksteal --ignore $(PLAN_TESTS) $(ARGS)
+	$(PYTEST) --ignore $(PLAN_TESTS) -m "not slow" $(ARGS)
+
+# With the long ones: whole examples, other processes, stress and the benchmarks' commands.
+test-all: $(DEV_READY)
+	$(PYTEST) --ignore $(PLAN_TESTS) $(ARGS)
 
 lint: $(DEV_READY)
 	$(RUN) -m ruff check .
@@ -35,7 +40,7 @@ bench: $(DEV_READY)
 
 # Compiles for GPUs that need not be here.
 gpu-plans: $(PLANS_READY)
-	ANFGRAD_NEEDS_CUDA=1 $(RUN) -m pytest -n 2 --dist worksteal $(PLAN_TESTS) $(ARGS)
+	ANFGRAD_NEEDS_CUDA=1 $(PYTEST) $(PLAN_TESTS) $(ARGS)
 
 # For a machine with a card. These use $(PYTHON) as it is, install nothing, and write to $(OUT).
 gpu-check:

@@ -15,11 +15,11 @@ from anfgrad.dispatch.specialisation import Specialisation
 from anfgrad.dispatch.traces import Trace, Traces
 from anfgrad.ir import progress
 from anfgrad.ir.errors import refuse
+from anfgrad.ir.jax_compat import is_tracing
 from anfgrad.padding import Padder
 from anfgrad.report import Report
 from anfgrad.runtime.mesh_arguments import MeshArguments
 from anfgrad.runtime.state import uninterrupted
-from anfgrad.tracer.context import is_tracing
 from anfgrad.tracer.functions import name_of
 from anfgrad.tracer.locks import STATE_LOCK, Claim
 from anfgrad.tracer.nnx.cache import SnapshotCache

@@ -19,9 +19,9 @@ from anfgrad.ir.carrier import carry
 from anfgrad.ir.errors import CompileError, leaked_tracer, refuse
 from anfgrad.ir.evaluator import zeros
 from anfgrad.ir.graph import selected
+from anfgrad.ir.jax_compat import is_tracing
 from anfgrad.ir.source import here
 from anfgrad.ir.types import Type, is_differentiable, show
-from anfgrad.tracer.context import is_tracing
 from anfgrad.tracer.functions import name_of
 from anfgrad.tracer.leaves import Template, is_array, traced_flags
 from anfgrad.tracer.nnx.calls import Copies, Originals, invoke, with_owner

@@ -6,7 +6,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from anfgrad.compiler.closed import close
 from anfgrad.ir import ops
-from anfgrad.tracer.context import is_tracing
+from anfgrad.ir.jax_compat import is_tracing
 from anfgrad.tracer.functions import name_of
 from anfgrad.tracer.nnx.calls import Copies, Originals, with_owner
 

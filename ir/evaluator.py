@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +24,7 @@ def bind(op: ops.Prim, args: Sequence[Any]) -> list[Any]:
 
 def zeros(type: Type) -> Any:
     if is_distributed(type) or jax.dtypes.issubdtype(type.dtype, jax.dtypes.extended):
-        return jax.interpreters.ad.zeros_like_aval(cast(jax.core.ShapedArray, type))
+        return jax_compat.zeros_of(type)
     return (
         np.zeros(type.shape, type.dtype)
         if type.dtype == jax.float0

@@ -5,6 +5,7 @@ parameters of array primitives are the exception: each rule reads its own, and i
 """
 
 import functools
+import operator
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from types import CodeType
 from typing import Any, TypeAlias
@@ -13,9 +14,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import io_callback
-from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive
+from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive, find_top_trace, get_opaque_trace_state
 from jax.extend.random import threefry2x32_p
 from jax.extend.source_info_util import NameStack
+from jax.interpreters.ad import zeros_like_aval
 
 # JAX does not export these classes.
 Traceback: TypeAlias = Any
@@ -23,6 +25,31 @@ EquationContext: TypeAlias = Any
 Effect: TypeAlias = Hashable
 
 Params: TypeAlias = Mapping[str, Any]
+
+# Tracing.
+
+with jax.core.eval_context():
+    _NOT_TRACING = find_top_trace(())
+
+
+def is_tracing() -> bool:
+    """Whether any transform, ours or JAX's, is running the current code."""
+    return find_top_trace(()) is not _NOT_TRACING
+
+
+def current_trace() -> object:
+    """A value that is equal only for code which runs directly under one trace."""
+    return get_opaque_trace_state()
+
+
+# For the call path, where `jax.typeof` would be too slow.
+type_and_placement = operator.attrgetter("aval", "sharding", "committed")
+
+
+def zeros_of(type: Any) -> jax.Array:
+    """Zeros with all of the type: its weakness, its sharding and its manual axes."""
+    return zeros_like_aval(type)
+
 
 # Equations and their programs.
 
@@ -108,6 +135,11 @@ def io_effect(*, ordered: bool) -> Effect:
 def only_names_an_axis(effect: Effect) -> bool:
     """Such an effect exists for JAX's type checker, and orders nothing."""
     return type(effect).__name__ == "NamedAxisEffect"
+
+
+def is_io_under_batched_condition(error: Exception) -> bool:
+    """JAX has no class for this error."""
+    return "IO effect" in str(error) and "vmap" in str(error)
 
 
 # Source information.

@@ -6,7 +6,6 @@ import inspect
 import os
 import sys
 import sysconfig
-from collections.abc import Iterable
 from traceback import walk_stack
 from types import FrameType, FunctionType
 from typing import NamedTuple, TypeAlias
@@ -119,10 +118,6 @@ def _package_of(path: str) -> str | None:
     return None
 
 
-def _first_users_line(frames: Iterable[tuple[str, int]]) -> str | None:
-    return next((f"{path}:{line}" for path, line in frames if is_users_file(path)), None)
-
-
 def where(source: Source) -> str | None:
     """The user's `file:line` that is nearest to the traced operation."""
     if source is None or source.traceback is None:
@@ -133,8 +128,8 @@ def where(source: Source) -> str | None:
 
 def here() -> str | None:
     """The user's line that is running now."""
-    frames = walk_stack(inspect.currentframe())
-    return _first_users_line((frame.f_code.co_filename, line) for frame, line in frames)
+    frames = ((f.f_code.co_filename, line) for f, line in walk_stack(inspect.currentframe()))
+    return next((f"{path}:{line}" for path, line in frames if is_users_file(path)), None)
 
 
 def brief(source: Source) -> str:

@@ -53,10 +53,12 @@ def test_the_manuals_snippets_run(tmp_path, monkeypatch):
     assert Path("run.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_digits_reach_97_percent_held_out(optimised_machine_code):
     assert nnx_digits.main() >= 0.97
 
 
+@pytest.mark.slow
 def test_the_benchmark_reports_both_targets(tmp_path, monkeypatch):
     # Its worker is configured through the environment, which other tests must not inherit.
     monkeypatch.setenv("JAX_ENABLE_COMPILATION_CACHE", "false")

@@ -9,10 +9,11 @@ import jax
 from anfgrad.ir.errors import CompileError, refuse
 from anfgrad.ir.graph import Graph, selected
 from anfgrad.ir.importer import trace
+from anfgrad.ir.jax_compat import is_io_under_batched_condition, is_tracing
 from anfgrad.ir.limits import FOR_NESTING
 from anfgrad.ir.source import here, is_users_file
 from anfgrad.ir.types import TOKEN, Type
-from anfgrad.tracer.context import capturing, is_tracing
+from anfgrad.tracer.context import capturing
 from anfgrad.tracer.leaves import Template, traced_flags
 from anfgrad.tracer.objects import instance_fields
 
@@ -49,8 +50,7 @@ def capture(
         _add_users_line(error)
         raise
     except Exception as error:
-        # JAX has no class of error for an effect under a batched condition.
-        if not ("IO effect" in str(error) and "vmap" in str(error)):
+        if not is_io_under_batched_condition(error):
             raise
         raise CompileError(
             "a Parameter is written, or an io_callback runs, in a branch or a loop whose condition "

@@ -5,10 +5,6 @@ import contextvars
 from collections.abc import Hashable, Iterator
 
 import jax
-from jax.extend.core import find_top_trace
-
-with jax.core.eval_context():
-    _NOT_TRACING = find_top_trace(())
 
 _SETTINGS = (
     jax.enable_x64,
@@ -19,11 +15,6 @@ _SETTINGS = (
     jax.numpy_dtype_promotion,
     jax.numpy_rank_promotion,
 )
-
-
-def is_tracing() -> bool:
-    """Whether any transform, ours or JAX's, is running the current code."""
-    return find_top_trace(()) is not _NOT_TRACING
 
 
 _is_capturing = contextvars.ContextVar("is_capturing", default=False)

@@ -15,8 +15,9 @@ import numpy as np
 from anfgrad.ir import ops
 from anfgrad.ir.carrier import carry
 from anfgrad.ir.errors import refuse
+from anfgrad.ir.jax_compat import is_tracing
 from anfgrad.ir.types import TOKEN, Type, show
-from anfgrad.tracer.context import is_capturing, is_tracing
+from anfgrad.tracer.context import is_capturing
 from anfgrad.tracer.leaves import NUMBERS, is_array
 from anfgrad.tracer.locks import STATE_LOCK, Claim, run_exclusively
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from anfgrad.ir import ops
 from anfgrad.ir.carrier import carry
+from anfgrad.ir.jax_compat import is_tracing
 from anfgrad.ir.types import TOKEN
-from anfgrad.tracer.context import is_tracing
 from anfgrad.tracer.control_flow.session import on_this_path
 from anfgrad.tracer.parameter import Parameter
 

@@ -1,7 +1,6 @@
 """A call's arguments, split into arrays for the device and a key that picks the program."""
 
 import inspect
-import operator
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
@@ -10,14 +9,13 @@ from jax.tree_util import PyTreeDef
 
 from anfgrad.ir.errors import CompileError, refuse
 from anfgrad.ir.graph import selected
+from anfgrad.ir.jax_compat import type_and_placement
 from anfgrad.ir.source import here
 from anfgrad.ir.types import Type
 from anfgrad.tracer.context import settings
 from anfgrad.tracer.functions import argument_names, positional_names
 from anfgrad.tracer.leaves import Template, broadcast_prefix, exact_key, traced_flags
 from anfgrad.tracer.parameter import Parameter
-
-_type_and_placement = operator.attrgetter("aval", "sharding", "committed")
 
 
 class ArgumentSet:
@@ -91,7 +89,7 @@ class Arguments:
         self.holes: list[bool] | None = None
         self.parameters: list[Parameter] = []
         try:
-            described = tuple(map(_type_and_placement, leaves))
+            described = tuple(map(type_and_placement, leaves))
         except AttributeError:  # Not every leaf is a `jax.Array`.
             self.holes = traced_flags(leaves, self.structure)
             self.arrays = selected(leaves, self.holes)

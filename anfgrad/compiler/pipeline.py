@@ -185,8 +185,9 @@ GROUP = Group[Optimised, Config](
     },
 )
 PARALLEL = Group[Optimised, Config]("parallel", {"distribute": _distribute})
-BUFFERS = Group[Optimised, BackendConfig](
-    "buffers", {"fence_long_chains": _fence_long_chains, "own_results": _own_results}
+# The first passes of `partition` still see one graph.
+BEFORE_SPLIT = Group[Optimised, BackendConfig](
+    "partition", {"fence_long_chains": _fence_long_chains, "own_results": _own_results}
 )
 PARTITION = Group[Partitioned, BackendConfig](
     "partition",
@@ -198,16 +199,16 @@ PARTITION = Group[Partitioned, BackendConfig](
         "donate": _donate,
     },
 )
-SEQUENCE = Group[Partitioned, BackendConfig](
-    "sequence",
-    {"fence_calls": lambda s, _: s.map_parts(lambda graph, _: fence_in_sequence(graph))},
+STRICT_FENCES = Group[Partitioned, BackendConfig](
+    "lower",
+    {"fence_in_sequence": lambda s, _: s.map_parts(lambda graph, _: fence_in_sequence(graph))},
     when=lambda c: c.target.needs_strict_fences,
 )
-CPU = Group[Partitioned, BackendConfig](
-    "cpu",
+CPU_FORMS = Group[Partitioned, BackendConfig](
+    "lower",
     {
-        "products": lambda s, _: s.map_parts(with_fast_products),
-        "convolutions": lambda s, _: s.map_parts(with_fast_convolutions),
+        "cpu_products": lambda s, _: s.map_parts(with_fast_products),
+        "cpu_convolutions": lambda s, _: s.map_parts(with_fast_convolutions),
     },
     when=lambda c: c.target.needs_cpu_forms,
 )
@@ -234,7 +235,7 @@ def optimise(prepared: Optimised, config: Config) -> Optimised:
 
 def partition(optimised: Optimised, config: BackendConfig) -> Partitioned:
     """The graphs that XLA is given."""
-    step = run([BUFFERS], optimised, config)
+    step = run([BEFORE_SPLIT], optimised, config)
     placement = Placement.of(step.graph, config.boundary, step.shardings)
     whole = Partitioned(step.graph, step.stages, step.graph, placement)
-    return run([PARTITION, SEQUENCE, CPU, VALIDATE], whole, config)
+    return run([PARTITION, STRICT_FENCES, CPU_FORMS, VALIDATE], whole, config)

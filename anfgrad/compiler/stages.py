@@ -12,6 +12,7 @@ from jax.sharding import Sharding
 
 from anfgrad.backend_xla.partition import Part
 from anfgrad.backend_xla.placement import Placement
+from anfgrad.compiler.collector import fewer_full_collections
 from anfgrad.ir import ops
 from anfgrad.ir.graph import Atom, Graph, Node
 from anfgrad.ir.verifier import verify
@@ -86,6 +87,7 @@ class Group(Generic[Step, Settings]):
     to_fixpoint: bool = False
 
 
+@fewer_full_collections()
 def run(groups: Sequence[Group[Step, Settings]], step: Step, settings: Settings) -> Step:
     for group in (group for group in groups if group.when(settings)):
         settled: dict[str, Graph] = {}

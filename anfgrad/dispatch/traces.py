@@ -14,7 +14,7 @@ import jax
 from anfgrad.dispatch import reasons
 from anfgrad.dispatch.specialisation import Specialisation
 from anfgrad.ir import progress
-from anfgrad.tracer.context import is_tracing
+from anfgrad.ir.jax_compat import is_tracing
 from anfgrad.tracer.control_flow.runtime import converter
 from anfgrad.tracer.functions import name_of
 from anfgrad.tracer.guards import reads

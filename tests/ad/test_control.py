@@ -173,6 +173,7 @@ def spend_with_lax(w, y, end):
     return lax.while_loop(lambda carry: carry[0] < end, trip, (0, y))[1].sum()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("solve", "limits"), [(spend, [0.5, 4.0, 0.0, -1.0]), (spend_with_lax, [1.0, 4.0, 2.0, 3.0])]
 )

@@ -88,6 +88,7 @@ print(report.executables, events.count("cache_hits"), events.count("cache_misses
 """
 
 
+@pytest.mark.slow
 def test_a_second_process_compiles_nothing(tmp_path):
     def run(hash_seed):
         settings = {

@@ -38,8 +38,8 @@ def test_planning_again_changes_nothing_that_was_planned_before():
 def test_the_cpu_s_form_of_a_convolution_is_a_stage():
     image, kernel = jnp.ones((2, 3, 8, 8)), jnp.ones((4, 3, 3, 3))
     report = ag.compile(lambda x, k: lax.conv(x, k, (1, 1), "SAME")).explain(image, kernel)
-    assert "transpose(" not in report.ir("cpu.products")
-    assert "transpose(" in report.ir("cpu.convolutions") == report.ir()
+    assert "transpose(" not in report.ir("partition")
+    assert "transpose(" in report.ir("lower.cpu_convolutions") == report.ir()
 
 
 def test_the_verifier_sees_the_last_rewrite(monkeypatch):
@@ -71,7 +71,7 @@ def test_a_node_s_phase_survives_another_trace_and_ignores_the_user_s_scopes(out
 
 
 def test_the_collector_stays_on_while_the_passes_run(monkeypatch):
-    seen = []
+    seen, thresholds = [], gc.get_threshold()
     monkeypatch.setattr(pipeline, "finalise", lambda graph: seen.append(gc.isenabled()) or graph)
     ag.compile(jnp.sin)(1.0)
-    assert seen == [True]
+    assert seen == [True] and gc.get_threshold() == thresholds

@@ -122,6 +122,7 @@ def test_verifier_refuses(graph, message):
         verify(graph)
 
 
+@pytest.mark.slow
 def test_chain_of_100_000_nodes_meets_no_recursion_limit(monkeypatch):
     monkeypatch.delenv("ANFGRAD_VERIFY")
     length, builder = 100_000, Builder()

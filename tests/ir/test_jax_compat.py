@@ -40,6 +40,34 @@ def mapped(fn):
     return jax.shard_map(fn, mesh=mesh, in_specs=jax.P("i"), out_specs=jax.P("i"))
 
 
+def test_the_running_trace_can_be_told():
+    seen = []
+
+    def note(x):
+        seen.append((jax_compat.is_tracing(), jax_compat.current_trace()))
+        return x
+
+    note(X)
+    jax.jit(lambda x: note(jax.vmap(note)(note(x))))(X)
+    assert [is_tracing for is_tracing, _ in seen] == [False, True, True, True]
+    assert [trace == seen[1][1] for _, trace in seen] == [False, True, False, True]
+
+
+def test_an_array_gives_its_type_and_placement():
+    x = jax.device_put(X, jax.devices()[0])
+    assert jax_compat.type_and_placement(x) == (jax.typeof(x), x.sharding, True)
+    assert jax.typeof(jax_compat.zeros_of(jax.typeof(1.0))) is jax.typeof(1.0)
+
+
+def test_the_error_for_io_under_a_batched_condition():
+    def write(flag):
+        return lax.cond(flag, lambda: io_callback(print, None, ordered=True), lambda: None)
+
+    with pytest.raises(NotImplementedError) as raised:
+        jax.vmap(write)(X > 0)
+    assert jax_compat.is_io_under_batched_condition(raised.value)
+
+
 @pytest.mark.parametrize(
     ("fn", "names"),
     [

@@ -32,7 +32,7 @@ def spread(fn, strategy, batch_argnums=0, **options):
     return ag.compile(fn, parallel=parallel, **options)
 
 
-def test_budget_holds_on_each_device_with_shared_kernels():
+def test_budget_holds_on_each_device_with_shared_executables():
     def loss(weights, x):
         for up, down in weights:
             x = x + jnp.tanh(jnp.tanh(x @ up) @ down)
@@ -185,13 +185,13 @@ def test_without_parallel_sharded_arguments_train(explicit):
     ],
 )
 def test_unknown_strategy_or_axis_is_refused(strategy, message):
-    with pytest.raises(ag.CompileError, match=f"test_features.py:.*{message}"):
+    with pytest.raises(ag.CompileError, match=f"test_meshes.py:.*{message}"):
         ag.Parallel(mesh_of(2, 2), strategy, batch_argnums=0)
 
 
 @pytest.mark.parametrize("option", ["in_shardings", "out_shardings"])
 def test_a_sharding_over_an_unknown_axis_is_refused(option):
-    with pytest.raises(ag.CompileError, match="test_features.py:.*no axis 'z'.*Its axes are 'a'"):
+    with pytest.raises(ag.CompileError, match="test_meshes.py:.*no axis 'z'.*Its axes are 'a'"):
         spread(lambda x: 2 * x, "data", 0, **{option: P(None, ("a", "z"))})(X)
 
 
@@ -199,7 +199,7 @@ def test_a_sharding_over_an_unknown_axis_is_refused(option):
     "option", [{"batch_argnums": None}, {"batch_argnums": "x"}, {"batch_axis": (0, 1)}]
 )
 def test_batch_that_is_not_given_by_numbers_is_refused(option):
-    with pytest.raises(ag.CompileError, match=f"test_features.py:.*`{next(iter(option))}` is"):
+    with pytest.raises(ag.CompileError, match=f"test_meshes.py:.*`{next(iter(option))}` is"):
         ag.Parallel(mesh_of(4), **{"batch_argnums": 0, **option})
 
 
@@ -212,7 +212,7 @@ def test_batch_that_is_not_given_by_numbers_is_refused(option):
     ],
 )
 def test_users_sharding_that_does_not_fit_is_refused(option, message):
-    with pytest.raises(ag.CompileError, match=f"test_features.py:.*{message}"):
+    with pytest.raises(ag.CompileError, match=f"test_meshes.py:.*{message}"):
         spread(lambda w, x: x @ w, "fsdp", 1, **option)(X.T[:, :3], X)
 
 

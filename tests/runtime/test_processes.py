@@ -6,9 +6,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.support.meshes import assert_close, model_and_reference
 
 
+@pytest.mark.slow
 def test_two_processes_match_one_and_the_survivor_fails_when_its_peer_dies():
     with socket.create_server(("127.0.0.1", 0)) as unused:
         port = unused.getsockname()[1]

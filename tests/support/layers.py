@@ -54,7 +54,8 @@ def assert_close(found, expected, tolerance=2e-5):
 
 
 def final_graph(report):
-    return report.stages[-1].graph
+    """The whole step, as it was before it was partitioned."""
+    return report._program.graph
 
 
 def launches(report):

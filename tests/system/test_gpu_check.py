@@ -34,6 +34,7 @@ def run(tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_a_device_that_is_here_is_timed_and_its_numbers_compared(run):
     results = run(f"lstm {TINY}")
     rows = {row["variant"]: row for row in results["lstm"]}

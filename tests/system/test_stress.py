@@ -68,6 +68,7 @@ def with_donation():
     return step
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [with_parameters, with_donation])
 def test_ten_thousand_steps_hold_no_more_than_a_hundred(make):
     step = make()
@@ -83,6 +84,7 @@ def test_ten_thousand_steps_hold_no_more_than_a_hundred(make):
     assert late[2] <= early[2]
 
 
+@pytest.mark.slow
 def test_a_thousand_signatures_keep_a_bounded_cache():
     class Factor:
         def __init__(self, value):

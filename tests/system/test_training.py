@@ -22,6 +22,7 @@ OPTIMIZER = optax.chain(optax.clip_by_global_norm(0.5), optax.sgd(1.0, momentum=
 ON_A_CPU = {("llama_1b", None), ("gpt", 0.8), ("lstm", 0.8)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("share", [None, 0.8])
 @pytest.mark.parametrize("name", ["gpt", "llama_1b", "resnet", "lstm"])
 def test_two_donated_steps_change_the_weights_as_jax_does(name, share):

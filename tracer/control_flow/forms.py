@@ -11,9 +11,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.interpreters.ad import zeros_like_aval
 from jax.tree_util import PyTreeDef
 
+from anfgrad.ir.jax_compat import zeros_of
 from anfgrad.ir.source import library_of
 from anfgrad.ir.types import Type
 from anfgrad.tracer.control_flow import aliases, python_types
@@ -265,7 +265,7 @@ def arrays_for(joined: Form, form: Form, outputs: Sequence[Any] = ()) -> list[An
 
 def _zeros(aval: Type) -> Any:
     is_key = jnp.issubdtype(aval.dtype, jax.dtypes.extended)
-    return jnp.zeros(aval.shape, aval.dtype) if is_key else zeros_like_aval(aval)
+    return jnp.zeros(aval.shape, aval.dtype) if is_key else zeros_of(aval)
 
 
 def _cast(value: Any, aval: Type) -> Any:

@@ -5,9 +5,10 @@ from types import FunctionType
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import ClosedJaxpr, get_opaque_trace_state, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from anfgrad.ir.errors import CompileError
+from anfgrad.ir.jax_compat import current_trace
 from anfgrad.tracer.control_flow import forms
 from anfgrad.tracer.control_flow.forms import DEAD, UNBOUND, Form, MismatchError, Unusable
 from anfgrad.tracer.control_flow.jumps import RAN_ON, RETURN, Jump
@@ -90,7 +91,7 @@ def trace_path(
 
     def path(*inputs: Any) -> list[Any]:
         taken, watch = start(*inputs)
-        session.open_paths.append(OpenPath(site, get_opaque_trace_state(), taken))
+        session.open_paths.append(OpenPath(site, current_trace(), taken))
         try:
             jump = block() or RAN_ON
         except Exception as error:

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import get_opaque_trace_state
 
 from anfgrad.ir.errors import CompileError
+from anfgrad.ir.jax_compat import current_trace
 from anfgrad.tracer.control_flow.reach import Reach
 from anfgrad.tracer.control_flow.site import Site
 
@@ -76,7 +76,7 @@ def under_traced_condition() -> bool:
     Within a `jax.jit` there it is not: JAX may reuse that trace under another condition.
     """
     paths = active.session.open_paths if active.session else []
-    return bool(paths) and paths[-1].trace == get_opaque_trace_state()
+    return bool(paths) and paths[-1].trace == current_trace()
 
 
 def on_this_path() -> Callable[[Any], Any]:

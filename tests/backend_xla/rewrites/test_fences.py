@@ -37,14 +37,14 @@ def test_the_fences_are_in_the_report_and_reach_xla():
     with mock.patch.object(lax, "optimization_barrier", wraps=lax.optimization_barrier) as barrier:
         report = ag.compile(functools.partial(stream, SUMS[0], 4)).explain(X)
     assert "Fence(" not in report.ir("group")
-    assert report.ir("buffers").count("Fence(") == report.ir().count("Fence(") == 1
+    assert report.ir("partition").count("Fence(") == report.ir().count("Fence(") == 1
     assert barrier.call_count == 1
 
 
 def test_the_layers_of_one_launch_are_fenced_in_sequence():
     loss = functools.partial(stack, layer=ag.recompute(layer))
     report = ag.compile(ag.grad(loss)).explain(layers(2), rows())
-    assert report.ir("sequence").count("Fence(") > report.ir("partition").count("Fence(")
+    assert report.ir("lower").count("Fence(") > report.ir("partition").count("Fence(")
 
 
 def test_a_launch_of_one_layer_on_an_accelerator_drops_the_fence_at_its_entry():

@@ -83,8 +83,8 @@ MODELS = {
 
 
 def matmuls_compiled(report):
-    kernels = {launch.executable for launch in launches(report)}
-    return sum(executed(kernel.graph)["dot_general"] for kernel in kernels)
+    graphs = {launch.executable: launch.part.graph for launch in launches(report)}
+    return sum(executed(graph)["dot_general"] for graph in graphs.values())
 
 
 @pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)

@@ -8,7 +8,7 @@ from jax import lax
 import anfgrad as ag
 from anfgrad.ir.evaluator import Evaluator
 from anfgrad.ir.importer import trace
-from anfgrad.passes.recompute.loops import Depth, deepen
+from anfgrad.passes.recompute.loops import LoopPolicy, with_loop_policy
 from tests.support.budgets import assert_fits, layer, layers, rows, stack
 from tests.support.layers import assert_close, normal
 
@@ -32,7 +32,7 @@ def test_levels_visit_every_trip_once_and_in_order(length, levels, reverse):
 
     xs = jnp.arange(length) ** 2
     graph = trace(digest, [jax.typeof(xs)])
-    split = deepen(graph, Depth(levels))
+    split = with_loop_policy(graph, LoopPolicy(levels))
     assert split != graph
     assert_close(jax.jit(lambda xs: Evaluator().run(split, [xs]))(xs), jax.jit(digest)(xs), 0)
 

@@ -274,6 +274,7 @@ def test_measured_memory_agrees_with_xla_s_analysis(run, one_worker):
     assert row["working MiB"] == pytest.approx(expected / MIB, rel=0.25)
 
 
+@pytest.mark.slow
 @linux_only
 def test_memory_sweep_reports_a_refused_budget_and_draws_the_rest(
     run, one_worker, tmp_path, monkeypatch
@@ -339,6 +340,7 @@ def test_every_way_to_hold_state_trains_alike_in_place(name):
         assert state.loss(state.weights_of(layers), x) < losses[1]
 
 
+@pytest.mark.slow
 def test_depth_multiplies_the_graph_and_reports_the_compiler_s_stages(run):
     results = run(depth, f"lstm --times 3 {SMALL_LSTM_OPTIONS} --variants scan")
     shallow, _, deep = results["lstm"]
@@ -355,6 +357,7 @@ def test_a_baseline_that_was_stopped_gives_no_ratio():
     assert (row["plain s"], row["time / plain"], row["time / best"]) == ("over 60", None, 2)
 
 
+@pytest.mark.slow
 def test_passes_builds_graphs_of_the_size_asked_for(run):
     results = run(passes, "--nodes 200 --planned-nodes 1000")
     assert results["passes"][0]["nodes"] == pytest.approx(200, rel=0.15)

@@ -2,12 +2,12 @@
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from anfgrad.ad.kgraph import Flags, Flow, Flows, KGraph, assemble, cotangent_types, unmasked
 from anfgrad.ad.masks import keeps_zeros, with_mask
@@ -83,11 +83,11 @@ def _own(node: Node, op: ops.Prim, rule: Rule, active: Flags, seeds: Flows) -> K
     return KGraph(None, graph.with_params(params), tuple(residuals), seeds, tuple(reached))
 
 
-def _is_case(which: Any, case: int) -> Any:
+def _is_case(which: Array, case: int) -> Array:
     return (which if case else ~which) if which.dtype == bool else which == case
 
 
-def _unbroadcast(reduce: Any, value: Any, shape: Sequence[int]) -> Any:
+def _unbroadcast(reduce: Callable[..., Array], value: Array, shape: Sequence[int]) -> Array:
     """Binary primitives broadcast scalars and axes of size one."""
     if value.shape == shape:
         return value

@@ -81,7 +81,7 @@ class _Sweep:
     def __init__(self, builder: Builder) -> None:
         self.builder = builder
         self.cotangents: dict[Atom, Cotangent] = {}
-        # For `recompute(outputs=True)`: the call that can recompute each output, and what it has.
+        # For `recompute(outputs=True)`: each dropped output's replay, residuals and siblings.
         self.dropped: dict[Atom, tuple[Graph, Sequence[Atom], Sequence[Atom]]] = {}
         self.recomputed: dict[Atom, Atom] = {}
         self.fenced: dict[Sequence[Atom], Sequence[Atom]] = {}
@@ -154,7 +154,8 @@ class _Sweep:
     ) -> Sequence[Atom]:
         """One fence serves a call's replay and its backward graph, so that they share their work.
 
-        `given` is replaced by its fenced copy: an operand whose result is unread orders nothing.
+        `given` is replaced by its fenced copy. If that were unread, pruning would drop it from the
+        fence, and the replay would no longer wait for the cotangents.
         """
         if residuals not in self.fenced:
             operands = [*(self._fetch(atom, given, source) for atom in residuals), *given]

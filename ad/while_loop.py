@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
+from jax.typing import ArrayLike
 
 from anfgrad.ad.cut import silenced
 from anfgrad.ad.kgraph import Flags, Flows, KGraph, assemble, cotangent_types, filled, unmasked
@@ -36,8 +37,8 @@ class _Tape(NamedTuple):
     trips: Any
     stride: Any  # Checkpoint i was taken before trip `i * stride`.
     stored: Any
-    slots: Any  # Checkpoint i is row `slots[i]` of the buffers, so thinning them moves no data.
-    buffers: list[Any]
+    slots: Array  # Checkpoint i is row `slots[i]` of the buffers, so thinning them moves no data.
+    buffers: list[Array]
 
 
 def checkpoints_within(op: ops.While, limit: float) -> int:
@@ -86,7 +87,8 @@ def while_k(d: Subgraphs, node: Node, op: ops.While, active: Flags, seeds: Flows
             new = _run(one_trip_back, consts, [*with_tokens(carry, carry_types), *old[sums:]])
             return [*map(lax.add, old[:sums], new), *new[sums:]]
 
-        tape = _Tape(*rest[:4], list(rest[4:]))  # type: ignore[call-arg]
+        trips, stride, stored, slots, *buffers = rest
+        tape = _Tape(trips, stride, stored, slots, buffers)
         return selected(_unwind(step, step_back, tape, start), selected(reached, flows))
 
     first = trace(forward, input_types, "while_forward")
@@ -100,15 +102,15 @@ def _run(graph: Graph, consts: Sequence[Any], rest: Sequence[Any]) -> list[Any]:
     return Stager().run(graph, [*consts, *rest])
 
 
-def _at(array: Any, index: Any) -> Any:
+def _at(array: Array | np.ndarray, index: ArrayLike) -> Array:
     return lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
 
 
-def _put(array: Any, value: Any, index: Any) -> Any:
+def _put(array: Array, value: ArrayLike, index: ArrayLike) -> Array:
     return lax.dynamic_update_index_in_dim(array, value, index, 0, allow_negative_indices=False)
 
 
-def _store(buffers: list[Any], carry: list[Any], slot: Any) -> list[Any]:
+def _store(buffers: list[Array], carry: list[Any], slot: Array) -> list[Array]:
     return [_put(b, x, slot) for b, x in zip(buffers, without_tokens(carry), strict=True)]
 
 
@@ -159,7 +161,7 @@ def _unwind(
         np.int32,
     )
 
-    def advance(trips: Any, free: Any) -> Any:
+    def advance(trips: Array, free: Array) -> Array:
         mine, fewer = _at(reach, free), _at(reach, free - 1)
         sweeps = jnp.sum(mine < trips, dtype=np.int32) - 1
         best = jnp.minimum(_at(mine, sweeps), trips - _at(fewer, sweeps))

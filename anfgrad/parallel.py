@@ -1,4 +1,4 @@
-"""`Parallel`: the mesh that a step is spread over, and the strategies that it may take."""
+"""`Parallel`: the mesh that a step is sharded over, and the strategies that it may take."""
 
 import itertools
 from collections.abc import Iterable, Mapping
@@ -13,7 +13,7 @@ _ROLES = ("data", "fsdp", "tensor")
 
 
 class Parallel:
-    """How `compile` spreads a step over a mesh of devices.
+    """How `compile` shards a step over a mesh of devices.
 
     Args:
         mesh: A `jax.sharding.Mesh`, with Auto or Explicit axes.

@@ -1,1 +1,1 @@
-"""IR to kernel graphs to XLA executables, and the runtime that calls them."""
+"""From a step's graph to XLA executables, and the schedule that launches them."""

@@ -23,9 +23,9 @@ from anfgrad.ir.graph import (
 from anfgrad.ir.source import Source
 from anfgrad.ir.types import TOKEN, strong
 
-# Launches may take this share of a step's time.
+# The host's launches may take this share of a step's time.
 _DISPATCH_SHARE = 0.2
-# And this share, where one executable would take XLA many seconds.
+# They may take this share if sharing spares XLA `_HUGE` nodes, which is many seconds of compiling.
 _DISPATCH_SHARE_IF_HUGE, _HUGE = 0.6, 3000
 # Sharing must spare XLA at least this many nodes.
 _FEWEST_SPARED_NODES = 100

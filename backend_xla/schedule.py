@@ -88,7 +88,7 @@ class Schedule:
         entering, peaks = zip(*self._live_bytes(), strict=True)
         self._trims = heap.launches_to_trim_before(peaks, entering, limit)
 
-    def __call__(self, arrays: Sequence[Any]) -> Sequence[Any]:
+    def __call__(self, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
         slots = [*arrays, *self._rest]
         for position, (executable, inputs, written, freed) in enumerate(self._steps):
             if position in self._trims:

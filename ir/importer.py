@@ -97,16 +97,20 @@ class _Importer:
         self.token = token
         self.policy = policy  # That of the nearest `jax.checkpoint`.
         self.caller = caller  # Within a library's function, the source of the user's call of it.
-        self.writes: dict[Any, Atom] = {}  # The Parameter writes that `token` does not cover yet.
+        self.writes: dict[
+            ops.State, Atom
+        ] = {}  # The Parameter writes that `token` does not cover yet.
 
     def run(self, program: Jaxpr | ClosedJaxpr, args: Sequence[Atom]) -> list[Atom]:
         jaxpr, consts = jax_compat.opened(program)
-        values: dict[Any, Atom] = dict(zip(jaxpr.invars, args, strict=True))
+        values: dict[JaxVar, Atom] = dict(zip(jaxpr.invars, args, strict=True))
         for var, value in zip(jaxpr.constvars, consts, strict=True):
             values[var] = Const.of(value, _type(var))
 
-        def read(atoms: Sequence[Any]) -> list[Atom]:
-            return [Const.of(a.val, _type(a)) if type(a) is Literal else values[a] for a in atoms]
+        def read(atoms: Sequence[JaxVar | Literal]) -> list[Atom]:
+            return [
+                Const.of(a.val, _type(a)) if isinstance(a, Literal) else values[a] for a in atoms
+            ]
 
         for eqn in jaxpr.eqns:
             handler = _HANDLERS.get(eqn.primitive.name, _Importer.primitive)

@@ -6,12 +6,11 @@ that the test accepted. Where no gradient is taken, that second carry is unread,
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
 from anfgrad.ir import ops
@@ -19,22 +18,22 @@ from anfgrad.ir.builder import Builder, rewrite
 from anfgrad.ir.graph import Atom, Const, Graph, Node
 from anfgrad.ir.types import is_differentiable, is_distributed
 
-Carry = Sequence[Any]
+Carry = Sequence[Array]
 
 # Names a constant that is false, until `for_backward_pass` makes it true.
 _IS_BACKWARD = "anfgrad_is_backward"
 
 
 def plain_loop(
-    test: Callable[[Carry], Any], body: Callable[[Carry], Carry], start: Carry, may_borrow: bool
+    test: Callable[[Carry], Array], body: Callable[[Carry], Carry], start: Carry, may_borrow: bool
 ) -> Carry:
     """`may_borrow` lets a lane that takes no trip run on another's carry."""
 
-    def lone_step(state: tuple[Any, Carry]) -> tuple[Any, Carry]:
+    def lone_step(state: tuple[Array, Carry]) -> tuple[Array, Carry]:
         new = body(state[1])
         return test(new), new
 
-    def step(state: tuple[Any, Carry, Carry]) -> tuple[Any, Carry, Carry]:
+    def step(state: tuple[Array, Carry, Carry]) -> tuple[Array, Carry, Carry]:
         lanes, old, accepted = state
         accepted = _by_lane(lanes, old, accepted)
         is_backward = checkpoint_name(np.False_, _IS_BACKWARD)
@@ -59,7 +58,7 @@ def for_backward_pass(body: Graph) -> Graph:
     return rewrite(body, {"name": [set_flag]}, share=False)
 
 
-def _with_borrowed(lanes: Any, start: Carry, body: Callable[[Carry], Carry]) -> Carry:
+def _with_borrowed(lanes: Array, start: Carry, body: Callable[[Carry], Carry]) -> Carry:
     """A running lane's carry for each of the others, unless it does not suit their constants."""
     running = jnp.unravel_index(jnp.argmax(lanes), lanes.shape)
     borrowed = [jnp.broadcast_to(x[running], x.shape) for x in start]
@@ -69,7 +68,7 @@ def _with_borrowed(lanes: Any, start: Carry, body: Callable[[Carry], Carry]) -> 
     return _by_lane(lanes, start, borrowed)
 
 
-def _by_lane(lanes: Any, if_true: Carry, if_false: Carry) -> Carry:
+def _by_lane(lanes: Array, if_true: Carry, if_false: Carry) -> Carry:
     return [
         lax.select(lax.broadcast_in_dim(lanes, a.shape, range(lanes.ndim)), a, b)
         for a, b in zip(if_true, if_false, strict=True)

@@ -10,8 +10,9 @@ import weakref
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Protocol, Self, TypeVar
 
+import jax
 from jax.extend.core import Primitive
 
 from anfgrad.ir import effects, jax_compat
@@ -221,11 +222,21 @@ class Zeros(Op):
     type: Type
 
 
+class State(Hashable, Protocol):
+    """What the IR knows of an `ag.Parameter`."""
+
+    type: Type
+
+    @property
+    def value(self) -> jax.Array: ...
+    def assign(self, value: jax.Array) -> None: ...
+
+
 @dataclass(frozen=True)
 class Load(Op):
     """`(token) -> value`: reads a Parameter."""
 
-    parameter: Any
+    parameter: State
 
     @cached_property
     def effects(self) -> frozenset[Effect]:
@@ -236,7 +247,7 @@ class Load(Op):
 class Assign(Op):
     """`(value, token) -> token`: writes a Parameter."""
 
-    parameter: Any
+    parameter: State
 
     @cached_property
     def effects(self) -> frozenset[Effect]:

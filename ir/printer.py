@@ -73,7 +73,7 @@ def _settings(op: Op) -> list[tuple[str, Any]]:
     return [(field.name, value) for field, value in values if value is not field.default]
 
 
-def _format_value(value: Any, graph_names: dict[Graph, str]) -> str:
+def _format_value(value: object, graph_names: dict[Graph, str]) -> str:
     if isinstance(value, Graph):
         return graph_names[value]
     if type(value) is tuple and any(isinstance(item, Graph) for item in value):

@@ -18,15 +18,16 @@ from anfgrad.passes.order import in_dependency_order
 
 # A value with at most this many elements, such as a step count or a key, belongs to no layer.
 _SMALL = 4
-_NOBODY = -1
+_NO_LAYER = -1
 # A call's position, and how many joins come before.
 Key = tuple[int, int]
 
 
 def open_lone_calls(graph: Graph) -> Graph:
-    """A call that is made once shares nothing itself, but the calls within it may.
+    """A call that is made only once is inlined if it repeats a call, which can then be shared.
 
-    A nest's backward call is opened too: as launches, its segments cannot overlap in memory.
+    So is the backward call of a recomputed run of segments. As separate launches, XLA cannot hold
+    their buffers at once.
     """
     while True:
         counts = Counter(node.op for node in graph.nodes if isinstance(node.op, ops.Call))
@@ -133,7 +134,8 @@ def _assign(nodes: Sequence[Node], feeding: set[Atom], results: Sequence[Atom]) 
     # Calls with results of the same types are one layer, though a plan may run each its own way.
     calls = [node for node in nodes if isinstance(node.op, ops.Call)]
     counts = Counter(types_of(call.outputs) for call in calls)
-    # A result that feeds on from any call of a layer is the stream between layers, not a gradient.
+    # A result that any call of the layer passes to a later call is an activation's cotangent, and
+    # not a weight's gradient.
     streams = {
         (types_of(call.outputs), j)
         for call in calls
@@ -148,26 +150,27 @@ def _assign(nodes: Sequence[Node], feeding: set[Atom], results: Sequence[Atom]) 
         if isinstance(op, ops.Call):
             layer = types_of(outputs)
             for j, output in enumerate(outputs):
-                owner[output] = i if counts[layer] > 1 and (layer, j) not in streams else _NOBODY
+                owner[output] = i if counts[layer] > 1 and (layer, j) not in streams else _NO_LAYER
                 joins[output] = 1
         elif owned := [x for x in inputs if x in joins]:
             large = [x for x in owned if x in owner and size(x.type) > _SMALL]
             deciding = (
                 large or [x for x in owned if size(outputs[0].type) <= _SMALL] if outputs else []
             )
-            owners = {owner.get(x, _NOBODY) for x in deciding}
+            owners = {owner.get(x, _NO_LAYER) for x in deciding}
             is_free = not op.effects and not op.graphs and feeding.isdisjoint(outputs)
-            mine = owners.pop() if len(owners) == 1 and is_free else _NOBODY
-            depth = max(joins[x] + (mine != _NOBODY and owner.get(x) != mine) for x in owned)
+            mine = owners.pop() if len(owners) == 1 and is_free else _NO_LAYER
+            depth = max(joins[x] + (mine != _NO_LAYER and owner.get(x) != mine) for x in owned)
             # A cast belongs with its one reader, which may come after a join.
-            key = (mine, depth) if mine != _NOBODY and not is_widening_cast(nodes[i]) else None
+            key = (mine, depth) if mine != _NO_LAYER and not is_widening_cast(nodes[i]) else None
             for output in outputs:
                 joins[output] = depth
                 if deciding:
                     owner[output] = mine
         key_of.append(key)
 
-    # Work on nobody's gradient, such as decaying a moment, goes with its readers if they agree.
+    # A node that reads no gradient, as a moment's decay does, joins its readers' group if they
+    # are all in one.
     readers: dict[Atom, set[Key | None]] = defaultdict(set)
     for atom in results:
         readers[atom].add(None)

@@ -75,7 +75,7 @@ def _backward(axes: tuple[int, ...], fuses_rows: bool, y: Array, ct: Array) -> t
     weighted = (y * ct).astype(_sum_dtype(y.dtype))
     total = weighted.sum(axes, keepdims=True)
     if fuses_rows:
-        # XLA puts a row's sum in one kernel with its readers only if it meets that very row again.
+        # XLA:GPU fuses a row's sum with its readers only if it is combined with the summed array.
         total = 0 * weighted + total
     return (y * (ct - total.astype(y.dtype)),)
 

@@ -7,9 +7,9 @@ flows from a read through that write, and recomputation never reloads or rewrite
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
-from jax import lax
+from jax import Array, lax
 from jax.experimental import io_callback
 
 from anfgrad.ir import effects, ops
@@ -21,14 +21,16 @@ from anfgrad.ir.importer import trace
 from anfgrad.ir.jax_compat import DEBUG_CALLBACKS
 from anfgrad.ir.source import where
 
+T = TypeVar("T")
+
 
 class Accesses(NamedTuple):
-    touched: list[Any]  # Every Parameter, in order of first use.
-    written: list[Any]
+    touched: Sequence[ops.State]  # Every Parameter, in order of first use.
+    written: Sequence[ops.State]
 
 
 def accesses(graphs: Sequence[Graph]) -> Accesses:
-    written: dict[Any, bool] = {}
+    written: dict[ops.State, bool] = {}
     for graph in filter(_has_state, graphs):
         for op in (node.op for inner in graph.walk() for node in inner.nodes):
             if isinstance(op, ops.Load | ops.Assign):
@@ -46,7 +48,7 @@ def lower_state(graph: Graph, state: Accesses) -> Graph:
         return graph
     builder = Builder(share=False)
     params = fresh(parameter.type for parameter in state.touched)
-    current: dict[Any, Atom] = dict(zip(state.touched, params, strict=True))
+    current: dict[ops.State, Atom] = dict(zip(state.touched, params, strict=True))
     for node in graph.nodes:
         op, inputs = node.op, builder.read(node.inputs)
         if isinstance(op, ops.Load):
@@ -86,18 +88,18 @@ def _prints_as_callbacks(graph: Graph) -> Graph:
     return builder.finish_like(graph)
 
 
-def _as_callback(op: Any, *operands: Any) -> list[None]:
-    def write(*arrays: Any) -> None:
+def _as_callback(op: Op, *operands: Array) -> list[None]:
+    def write(*arrays: Array) -> None:
         if isinstance(op, ops.Print):
             op.write(*arrays)
-        else:
+        elif isinstance(op, ops.Prim):
             bind(op, arrays)
 
     io_callback(write, None, *lax.stop_gradient(operands[:-1]), ordered=True)
     return [None]
 
 
-def _lower_nested(builder: Builder, node: Node, current: dict[Any, Atom]) -> None:
+def _lower_nested(builder: Builder, node: Node, current: dict[ops.State, Atom]) -> None:
     op = node.op
     touched, written = accesses(op.graphs)
     if not isinstance(op, ops.Call | ops.Cond | ops.Scan | ops.While):
@@ -116,7 +118,7 @@ def _lower_nested(builder: Builder, node: Node, current: dict[Any, Atom]) -> Non
         # What is only read joins the loop's constants, and what is written joins its carry.
         a, b, c = len(read_only), len(values), len(values) + op.consts
 
-        def regroup(items: Sequence[Any]) -> list[Any]:
+        def regroup(items: Sequence[T]) -> list[T]:
             return [*items[:a], *items[b:c], *items[a:b], *items[c:]]
 
         inputs, graphs = regroup(inputs), [g.with_params(regroup(g.params)) for g in graphs]

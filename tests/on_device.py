@@ -73,12 +73,12 @@ def main():
     device = in_fresh_process(machine)
     print(f"Testing on {device['device']}, with JAX {device['jax']}.", flush=True)
     # A worker finishes all that it has been handed, so it is handed one test at a time.
-    spread = ["-n", str(options.workers), "--maxschedchunk=1"]
-    spread = spread if options.workers > 1 and find_spec("xdist") else []
+    workers = ["-n", str(options.workers), "--maxschedchunk=1"]
+    workers = workers if options.workers > 1 and find_spec("xdist") else []
     # Workers end with this process, and the outcomes so far are on disk.
     faulthandler.dump_traceback_later(options.seconds + GRACE_SECONDS, exit=True)
     recorder = Recorder(Path(options.json), deadline, device)
-    sys.exit(pytest.main(["-q", "--tb=short", *spread, *options.tests], [recorder]))
+    sys.exit(pytest.main(["-q", "--tb=short", *workers, *options.tests], [recorder]))
 
 
 if __name__ == "__main__":

@@ -48,10 +48,10 @@ def with_policy(policy):
 
 MARKS = {
     "kept": ((ag.no_recompute, plain, plain), 0),
-    "rebuilt": ((ag.recompute, plain, plain), 3),
-    "kept in rebuilt": ((ag.recompute, plain, ag.no_recompute), 2),
-    "rebuilt in kept": ((ag.no_recompute, ag.recompute, plain), 2),
-    "rebuilt in kept in rebuilt": ((ag.recompute, ag.no_recompute, ag.recompute), 2),
+    "recomputed": ((ag.recompute, plain, plain), 3),
+    "kept in recomputed": ((ag.recompute, plain, ag.no_recompute), 2),
+    "recomputed in kept": ((ag.no_recompute, ag.recompute, plain), 2),
+    "recomputed in kept in recomputed": ((ag.recompute, ag.no_recompute, ag.recompute), 2),
     "outputs too": ((ag.recompute(outputs=True), plain, ag.no_recompute), 2),
     "checkpoint": ((jax.checkpoint, plain, plain), 3),
     "filter_checkpoint": ((eqx.filter_checkpoint, plain, plain), 3),
@@ -63,11 +63,11 @@ MARKS = {
 }
 
 
-@pytest.mark.parametrize(("marks", "rebuilt"), MARKS.values(), ids=MARKS)
-def test_the_innermost_mark_decides_what_runs_again(marks, rebuilt, expected):
+@pytest.mark.parametrize(("marks", "recomputed"), MARKS.values(), ids=MARKS)
+def test_the_innermost_mark_decides_what_runs_again(marks, recomputed, expected):
     step = ag.compile(gradient(ag, block(*marks)))
     assert_close(step(W, X), expected)
-    assert executed(final_graph(step.explain(W, X)))["dot_general"] == 9 + rebuilt
+    assert executed(final_graph(step.explain(W, X)))["dot_general"] == 9 + recomputed
 
 
 def test_a_flax_remat_is_a_mark():

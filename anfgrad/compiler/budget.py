@@ -3,7 +3,7 @@
 import math
 import numbers
 import re
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 Budget: TypeAlias = int | Literal["min"] | None
 
@@ -13,7 +13,7 @@ _AMOUNT = re.compile(
 )
 
 
-def read_budget(given: Any) -> Budget:
+def read_budget(given: object) -> Budget:
     """Bytes, from a number or from text such as "1.5GiB" or "800 MB"."""
     if given is None:
         return None

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 from anfgrad.ir import effects, ops
 from anfgrad.ir.builder import specialise
@@ -61,7 +61,7 @@ def close(
     also_reading: Iterable[Parameter] = (),
 ) -> Closed:
     captured, result = capture(fn, types, name, only_tracers=only_tracers)
-    touched, written = accesses([captured])
+    touched, written = cast(tuple[list[Parameter], list[Parameter]], accesses([captured]))
     touched = list(dict.fromkeys((*touched, *also_reading)))
     graph = in_one_order(lower_state(captured, Accesses(touched, written)))
     if not graph.effects:

@@ -4,7 +4,7 @@ import contextlib
 import gc
 from collections.abc import Iterator
 
-# A full collection starts after this many of the middle generation: tens of millions of new objects.
+# A full collection waits for this many middle ones: tens of millions of new objects.
 _PATIENT = 5000
 
 

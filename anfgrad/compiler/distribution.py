@@ -3,7 +3,8 @@
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+
+from jax.sharding import NamedSharding, Sharding
 
 from anfgrad.backend_xla.boundary import Boundary
 from anfgrad.backend_xla.executables import ExecutableCache
@@ -48,11 +49,13 @@ def compile_on_mesh(
     unplanned = optimise(prepared, config).graph
     dimensions = Dimensions(unplanned)
     params = [param for param in prepared.graph.params if param.type is not TOKEN]
-    given: list[tuple[Atom, Any]] = [*zip(params, boundary.in_shardings, strict=True)]
+    given: list[tuple[Atom, Sharding | None]] = [*zip(params, boundary.in_shardings, strict=True)]
     given += [
         (x, constraint(committed_sharding(x.value), parallel.auto_mesh)) for x in unplanned.arrays
     ]
-    asked = {x: read_spec(s.spec, len(x.type.shape)) for x, s in given if s is not None}
+    asked = {
+        x: read_spec(s.spec, len(x.type.shape)) for x, s in given if isinstance(s, NamedSharding)
+    }
     batch_axes: dict[Atom, int] = {params[i]: axis for i, (axis, _) in batch.items()}
     lengths = {name: params[i].type.shape[axis] for i, (axis, name) in batch.items()}
     bucket_bytes = target.bucket_bytes if parallel.bucket_bytes is None else parallel.bucket_bytes

@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax.sharding import Sharding
+from jax.tree_util import PyTreeDef
 
 from anfgrad.backend_xla.boundary import Boundary
 from anfgrad.backend_xla.executables import ExecutableCache
@@ -196,7 +198,7 @@ class Specialisation:
             check_named_meshes(closed.graph, boundary)
         return boundary
 
-    def _as_sharding(self, given: Any) -> Any:
+    def _as_sharding(self, given: Sharding | jax.P | None) -> Sharding | None:
         if not isinstance(given, jax.P):
             return given
         parallel = self._options.parallel
@@ -210,7 +212,7 @@ class Specialisation:
             refuse(f"the mesh has no axis {unknown!r}, as {given} needs.", f"Its axes are {axes}.")
         return jax.NamedSharding(mesh, given)
 
-    def _asked_out(self, structure: Any) -> list[Any]:
+    def _asked_out(self, structure: PyTreeDef) -> list[Any]:
         asked, root = self._options.out_shardings, structure.node_data()
         if asked is None:
             return [None] * structure.num_leaves  # type: ignore[no-any-return]

@@ -57,7 +57,10 @@ def largest_tensors(graph: Graph, costs: Costs, count: int) -> list[Tensor]:
 
 
 def jax_gradient_line(graph: Graph) -> str | None:
-    """A line that `jax.grad` differentiated, if any. Our own derived rules bear JAX's mark too."""
+    """A line that `jax.grad` differentiated, if any.
+
+    Only forward nodes count, since a rule that we derive from `jax.vjp` looks the same.
+    """
     pending, seen = [graph], {graph}
     while pending:
         for node in pending.pop().nodes:

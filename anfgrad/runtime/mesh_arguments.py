@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
 
 from anfgrad.ir.errors import refuse
 from anfgrad.ir.types import Type
@@ -18,7 +19,7 @@ def process_count(mesh: Mesh) -> int:
     return len({device.process_index for device in mesh.devices.flat})
 
 
-def is_global(leaf: Any) -> bool:
+def is_global(leaf: object) -> bool:
     """Whether it is the whole of an array that several processes share."""
     sharding = getattr(leaf, "sharding", None)
     return sharding is not None and not sharding.is_fully_addressable
@@ -77,6 +78,8 @@ class MeshArguments(Arguments):
 
 
 @functools.lru_cache(maxsize=4096)
-def _unplaced(shape: tuple[int, ...], dtype: Any, weak_type: bool, mesh: Any) -> Type:
+def _unplaced(
+    shape: tuple[int, ...], dtype: DTypeLike, weak_type: bool, mesh: AbstractMesh
+) -> Type:
     sharding = NamedSharding(mesh, PartitionSpec())
     return jax.core.ShapedArray(shape, dtype, weak_type, sharding=sharding)

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, Sharding
 
 from anfgrad.backend_xla.boundary import Boundary
 from anfgrad.backend_xla.executables import ExecutableCache
@@ -49,7 +50,7 @@ class MeshExecution(Execution):
             self._named(sharding) if is_asked else constraint(sharding, mesh)
             for sharding, is_asked in zip(boundary.in_shardings, [False] * count + self._is_asked)
         ]
-        outs = [s and self._named(s) for s in boundary.out_shardings]
+        outs = [None if s is None else self._named(s) for s in boundary.out_shardings]
         for sharding, type, name in zip(asked[count:], arguments.types, names, strict=True):
             _check_fits(sharding, type, f"`{name}`")
         for sharding, type in zip(outs, boundary.result_types, strict=True):
@@ -62,7 +63,7 @@ class MeshExecution(Execution):
             if axis is not None
         }
 
-    def _named(self, given: Any) -> Any:
+    def _named(self, given: Sharding | None) -> NamedSharding:
         if (found := on_mesh(given, self._parallel.auto_mesh)) is None:
             refuse(
                 f"the sharding {given} is not on the mesh of `parallel=`.",
@@ -98,7 +99,7 @@ class MeshExecution(Execution):
                 self._batch,
             )
 
-    def in_shardings(self, arguments: Arguments) -> Sequence[Any]:
+    def in_shardings(self, arguments: Arguments) -> Sequence[Sharding | None]:
         mesh = self._users_mesh(arguments)
         return [on_mesh(sharding, mesh) for sharding in super().in_shardings(arguments)]
 
@@ -126,7 +127,7 @@ class MeshExecution(Execution):
             results = self.launch(arrays, touched)
         return results if mesh is self._parallel.auto_mesh else relabelled(results, mesh)
 
-    def _users_mesh(self, arguments: Arguments) -> Any:
+    def _users_mesh(self, arguments: Arguments) -> Mesh:
         """Results have Explicit axes only for a caller who works with those already."""
         given, auto = self._parallel.mesh, self._parallel.auto_mesh
         in_use = given.explicit_axes and (
@@ -139,7 +140,7 @@ class MeshExecution(Execution):
         return given if in_use else auto
 
 
-def _check_fits(sharding: Any, type: Type, name: str) -> None:
+def _check_fits(sharding: NamedSharding | None, type: Type, name: str) -> None:
     if sharding is None:
         return
     spec, sizes = read_spec(sharding.spec, len(type.shape)), sharding.mesh.shape

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
+from jax import Array
 
 from anfgrad.backend_xla.schedule import Schedule
 from anfgrad.compiler.closed import Closed
@@ -48,10 +49,10 @@ class StatePlan(NamedTuple):
 
     def run(
         self,
-        launch: Callable[[Sequence[Any]], Sequence[Any]],
+        launch: Callable[[Sequence[Array]], Sequence[Array]],
         touched: Sequence[Parameter],
-        arrays: Sequence[Any],
-    ) -> Sequence[Any]:
+        arrays: Sequence[Array],
+    ) -> Sequence[Array]:
         """`launch` maps `(*touched, *arrays)` to `(*written, *results)`; this gives the results."""
         call = uninterrupted if self.written else operator.call
         if self.is_interpreted:  # It compiles as it runs, and writes no buffer in place.
@@ -61,10 +62,10 @@ class StatePlan(NamedTuple):
 
     def _run(
         self,
-        launch: Callable[[Sequence[Any]], Sequence[Any]],
+        launch: Callable[[Sequence[Array]], Sequence[Array]],
         touched: Sequence[Parameter],
-        arrays: Sequence[Any],
-    ) -> Sequence[Any]:
+        arrays: Sequence[Array],
+    ) -> Sequence[Array]:
         storages = list(map(_storage, touched))
         inputs = list(map(_array, storages))
         any_shared = any(map(_is_shared, storages))

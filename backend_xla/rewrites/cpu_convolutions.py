@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -110,7 +109,7 @@ def _as_one_product(image: Array, window: Array, op: ops.Prim, taps: Sequence[in
     down, across = op.params["rhs_dilation"]
     height = dilated(window.shape[1], down)
 
-    def add(total: Array, pair: Sequence[Array]) -> tuple[Array, Any]:
+    def add(total: Array, pair: Sequence[Array]) -> tuple[Array, None]:
         rows = [
             lax.slice_in_dim(_span(pair[0], 1, i - top, height), 0, None, down, 1)
             for i in range(taps[0])

@@ -10,6 +10,7 @@ from anfgrad.ir.graph import Atom, Graph, Var, last_reads, types_of
 from anfgrad.ir.target import Target
 from anfgrad.ir.types import is_array, size
 
+# In elements. Copying the producers of a smaller array costs less than a fence does.
 _SMALLEST = 1024
 
 
@@ -46,9 +47,9 @@ def fence_long_chains(graph: Graph, target: Target) -> Graph:
 
 
 def without_entry_fence(graph: Graph) -> Graph:
-    """For a launch of one call, whose fence has no forward pass to keep apart from.
+    """For a launch of one backward call, which XLA cannot merge with a forward call anyway.
 
-    Left in, it makes XLA copy each donated weight that the layer both reads and updates.
+    Left in, the fence makes XLA copy each donated weight that the layer both reads and updates.
     """
     if len(graph.nodes) != 1 or not isinstance(graph.nodes[0].op, ops.Call):
         return graph

@@ -16,7 +16,7 @@ _TRANSCENDENTAL_FLOPS = 16
 _MOVES = frozenset(
     ["concatenate", "stack", "pad", "gather", "dynamic_slice", "dynamic_update_slice"]
 ) | {"get", "swap", "psum", "all_gather", "all_to_all", "reduce_scatter", "ppermute"}
-# These only say where a value lies. Any traffic between devices is estimated with the layout.
+# These only say where a value lies. Any traffic between devices is estimated with the strategy.
 _PLACEMENTS = frozenset({"sharding_constraint", "reshard", "device_put", "pvary"})
 
 

@@ -1,11 +1,11 @@
 """Builds the loop that runs some nodes slice by slice."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
+from jax.typing import DTypeLike
 
 from anfgrad.ir import ops
 from anfgrad.ir.analysis.axis_flow import AxisFlow
@@ -18,6 +18,7 @@ from anfgrad.passes.chunk.random_bits import bits_in_slice
 from anfgrad.passes.chunk.slicing import sliced_op
 
 BODY_NAME = "chunk"
+Index = Array | np.int32
 
 
 def sliced(
@@ -28,7 +29,7 @@ def sliced(
     stands_for: dict[Atom, Atom] = {}
 
     def operand(atom: Atom, axis: int | None) -> Atom:
-        """A node that runs again for one result makes its others too, maybe in the wrong slices."""
+        """If the loop makes `atom` in slices along another axis, read the whole from outside."""
         if axis_of.get(atom, axis) == axis:
             return atom
         stands_for[whole := Var(atom.type)] = atom
@@ -38,15 +39,16 @@ def sliced(
     nodes = tuple(node for node, _ in steps)
     graph = Graph(free_vars(nodes), nodes, tuple(outputs))
 
-    def run(*args: Any) -> list[Any]:
-        def advance(totals: list[Any], start: Any, size: int) -> list[Any]:
+    def run(*args: Array) -> list[Array]:
+        def advance(totals: list[Array], start: Index, size: int) -> list[Array]:
             parts = _Slice(steps, axis_of, length, start, size).run(graph, args)
             return [
                 total + part if axis is None else _put(total, part, start, length, axis)
                 for total, part, axis in zip(totals, parts, map(axis_of.get, outputs), strict=True)
             ]
 
-        # Zeros that wait for nothing would be allocated, for every loop, when the step starts.
+        # The totals' zeros pass through a fence with the operands. As constants, XLA would allocate
+        # those of every loop when the step starts.
         held = [*args, jnp.zeros((), bool)]
         *fenced, zero = carry(ops.Fence(), held, types_of_values(held))
         args = tuple(fenced)
@@ -72,7 +74,7 @@ def sliced(
     return Node(ops.Call(looped), arguments, tuple(outputs), nodes[0].source)
 
 
-def _wide(type: Type) -> Any:
+def _wide(type: Type) -> DTypeLike:
     return (
         np.float32
         if jnp.issubdtype(type.dtype, jnp.floating) and type.dtype.itemsize < 4
@@ -80,7 +82,7 @@ def _wide(type: Type) -> Any:
     )
 
 
-def _put(whole: Any, part: Any, start: Any, length: int, axis: int) -> Any:
+def _put(whole: Array, part: Array, start: Index, length: int, axis: int) -> Array:
     start *= whole.shape[axis] // length
     return lax.dynamic_update_slice_in_dim(whole, part, start, axis, allow_negative_indices=False)
 
@@ -91,18 +93,18 @@ class _Slice(Evaluator):
         steps: Sequence[tuple[Node, AxisFlow]],
         made: dict[Atom, int | None],
         length: int,
-        start: Any,
+        start: Index,
         size: int,
     ) -> None:
         self.flow_of = {id(node): flow for node, flow in steps}
         self.made, self.length, self.start, self.size = made, length, start, size
 
-    def span(self, atom: Atom, axis: int) -> tuple[Any, int]:
+    def span(self, atom: Atom, axis: int) -> tuple[Index, int]:
         """Where this slice starts along an axis, and how long it is."""
         scale = atom.type.shape[axis] // self.length
         return self.start * scale if scale > 1 else self.start, self.size * scale
 
-    def apply(self, node: Node, args: list[Any]) -> list[Any]:
+    def apply(self, node: Node, args: list[Array]) -> list[Array]:
         assert isinstance(node.op, ops.Prim)
         flow = self.flow_of[id(node)]
         args = [

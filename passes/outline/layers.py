@@ -24,7 +24,7 @@ _FEWEST_SPARED_NODES = 24
 _FEWEST_TRIPS = 8
 # Where the back end puts several calls in a launch, a cell need only be this many kernels long.
 _SHORTEST_BUNDLED_CELL = 8
-# A time step is rolled until it is this many launches long, since its weights need no stacking.
+# Steps that share their weights need none stacked, and are rolled up to this many launches long.
 _LONGEST_TIME_STEP = 8
 
 
@@ -87,7 +87,7 @@ class _Finder:
             )
 
     def symbols(self) -> np.ndarray:
-        """What follows a gradient is the optimizer, which `group` shares. It matches nothing."""
+        """A number for each node. One that follows a `J` matches none: `group` shares those."""
         known: dict[Hashable, int] = {}
         after_gradient: set[Atom] = set()
         symbols = []

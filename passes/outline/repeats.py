@@ -42,7 +42,7 @@ def _likely_periods(symbols: NDArray[np.int64]) -> list[int]:
             dict(zip(*(x.tolist() for x in np.unique(gaps, return_counts=True)), strict=True))
         )
         phrases = phrases[:-length] * 1_000_003 + (phrases[length:] ^ (phrases[length:] >> 7))
-    # A multiple of a period only ever spares less, so few votes are needed to be tried.
+    # A period's multiples get votes too, and may get more, so many of the leaders are tried.
     return [gap for gap, _ in votes.most_common(_PERIODS_TRIED) if gap >= _SHORTEST_PERIOD]
 
 

@@ -1,11 +1,10 @@
 """Rolls consecutive calls of one small graph into a `scan`."""
 
 from collections.abc import Container, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from anfgrad.ir import ops
 from anfgrad.ir.builder import Builder
@@ -81,6 +80,6 @@ def _stack(builder: Builder, column: Sequence[Atom], call: Node) -> Atom:
     )[0]
 
 
-def _as_rows(x: Any, axis: int, start: int, count: int, size: int) -> Any:
+def _as_rows(x: Array, axis: int, start: int, count: int, size: int) -> Array:
     x = lax.slice_in_dim(x, start, start + count * size, axis=axis)
     return jnp.moveaxis(x.reshape(*x.shape[:axis], count, size, *x.shape[axis + 1 :]), axis, 0)

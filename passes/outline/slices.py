@@ -6,9 +6,9 @@ the gradient of a split is one concatenation, not a sum of padded arrays.
 
 import itertools
 from collections import defaultdict
-from typing import Any
+from collections.abc import Sequence
 
-from jax import lax
+from jax import Array, lax
 
 from anfgrad.ir import ops
 from anfgrad.ir.builder import Builder
@@ -40,7 +40,7 @@ def merge_slices(graph: Graph) -> Graph:
             edges = sorted({0, operand.type.shape[axis], *(e for span, _ in family for e in span)})
             sizes = [b - a for a, b in itertools.pairwise(edges)]
 
-            def parts(x: Any, sizes: list[int] = sizes, axis: int = axis) -> Any:
+            def parts(x: Array, sizes: list[int] = sizes, axis: int = axis) -> Sequence[Array]:
                 return lax.split(x, sizes, axis)
 
             found = builder.inline(

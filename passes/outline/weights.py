@@ -11,7 +11,7 @@ from anfgrad.ir.analysis.fusion import is_fused
 from anfgrad.ir.graph import Atom, Graph, Node, is_scalar
 from anfgrad.passes.order import in_dependency_order
 
-# One operation casts its own few operands. So many in a row are a map over a tree.
+# Casts of this many weights in a row are a `tree.map`. Fewer may be one operation's own operands.
 _FEWEST_LEAVES = 6
 # A weight with more readers is shared among layers, and would make the first unlike the rest.
 _MOST_READERS = 4

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from anfgrad.ir import jax_compat, ops
 from anfgrad.ir.evaluator import bind
@@ -37,7 +37,7 @@ def partial_sum(
 ) -> Graph:
     """`op`, which sums over the batch, on each device's own part of it."""
 
-    def local(*args: Any) -> list[Any]:
+    def local(*args: Array) -> list[Array]:
         if is_of_matrices(op, types):  # The CPU's own rewrite cannot see in here.
             return [matrix_product(args[0], args[1], op)[None]]
         if op.name == "scatter-add":  # What it adds to must be counted once.
@@ -47,7 +47,7 @@ def partial_sum(
     return trace(_on_each_device(local, strategy, ins, [(strategy.batch, *out)]), types, "partial")
 
 
-def as_partial(x: Any, shards: int) -> Any:
+def as_partial(x: Array, shards: int) -> Array:
     is_first = lax.broadcasted_iota(np.int32, (shards, *x.shape), 0) == 0
     return jnp.where(is_first, x, jnp.zeros((), x.dtype))
 
@@ -75,17 +75,16 @@ def bucket(types: tuple[Type, ...], specs: tuple[Spec, ...], strategy: Strategy)
         if found is not None:
             outs[i] = (*spec[: found[0]], spec[found[0]] + found[1], *spec[found[0] + 1 :])
 
-    def local(*partials: Any) -> list[Any]:
-        kinds: dict[tuple[Any, tuple[str, ...]], list[int]] = defaultdict(list)
+    def local(*partials: Array) -> list[Array]:
+        kinds: dict[tuple[np.dtype, tuple[str, ...]], list[int]] = defaultdict(list)
         for i, (partial, found) in enumerate(zip(partials, scattered, strict=True)):
             kinds[partial.dtype, found[1] if found else ()].append(i)
-        totals: list[Any] = [None] * len(partials)
+        totals: dict[int, Array] = {}
         for (_, over), members in kinds.items():
             axes = [found[0] if (found := scattered[i]) else None for i in members]
             summed = _sum([partials[i][0] for i in members], axes, over, strategy)
-            for i, total in zip(members, summed, strict=True):
-                totals[i] = total
-        return totals
+            totals.update(zip(members, summed, strict=True))
+        return [totals[i] for i in range(len(partials))]
 
     ins = [(strategy.batch, *spec) for spec in computed]
     return trace(_on_each_device(local, strategy, ins, outs), types, "bucket")
@@ -96,12 +95,12 @@ def _batch(axes: Sequence[str], strategy: Strategy) -> tuple[str, ...]:
 
 
 def _sum(
-    parts: Sequence[Any], axes: Sequence[int | None], over: tuple[str, ...], strategy: Strategy
-) -> list[Any]:
+    parts: Sequence[Array], axes: Sequence[int | None], over: tuple[str, ...], strategy: Strategy
+) -> list[Array]:
     """Each device gets its own slice along `axes` from the mesh axes `over`, or else the whole."""
     count = strategy.count(over)
 
-    def sliced(x: Any, axis: int) -> Any:
+    def sliced(x: Array, axis: int) -> Array:
         shape = (*x.shape[:axis], count, x.shape[axis] // count, *x.shape[axis + 1 :])
         return jnp.moveaxis(x.reshape(shape), axis, 0)
 

@@ -116,7 +116,8 @@ class Dimensions:
             written = _long_axes((v, flow.output) for v in node.outputs)
             if all(place in self._made_up for place in read):
                 self._made_up.update(dict.fromkeys(written, False))
-            # Equal zeros are one value, which would tie unrelated dimensions of the same length.
+            # CSE makes equal broadcasts one value, which would tie its readers' unrelated
+            # dimensions. So only its first reader is tied to it.
             read = [place for place in read if not self._made_up.get(place)]
             self._made_up.update((place, True) for place in read if place in self._made_up)
             axes = [self.of(x)[at] for x, at in (*read, *written)]

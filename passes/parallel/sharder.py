@@ -90,7 +90,8 @@ class Sharder:
         deferred = made - urgent
         for node in self.graph.nodes:
             operands = _linear_operands(node)
-            # Going on pays only where two sums may meet, as those of a tied weight do.
+            # A sum stays partial only through a linear node that is its one reader. There it may
+            # meet another, as the two gradients of a tied weight do.
             if not (
                 operands and all(x in self.partial and self.graph.reads[x] == 1 for x in operands)
             ):
@@ -245,7 +246,8 @@ class Sharder:
         wanted: Sequence[int],
     ) -> tuple[int, ...]:
         """The carries that a loop only adds partial sums to."""
-        if self.gathers and ops.Call in op.features:  # It would hold every layer's whole gradient.
+        # Under FSDP, a partial sum of every layer's gradient would be as large as the whole model.
+        if self.gathers and ops.Call in op.features:
             return ()
         body = Sharder(self.plan, inner, dict(split), self)
         carries = [i for i in wanted if i < op.carries]

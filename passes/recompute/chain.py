@@ -1,7 +1,8 @@
 """Picks one option for each segment of a chain, or nests segments, under a limit on the peak.
 
 While a segment runs backward, memory holds what all earlier segments keep, and its own peak. So a
-dynamic program over the segments needs only the bytes kept so far as its state.
+dynamic program over the segments needs only the bytes kept so far as its state. It follows Rotor
+(Beaumont et al., 2019), but is not exact: the states are thinned, and a long nest tries few plans.
 """
 
 import functools

@@ -4,10 +4,10 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from anfgrad.ad.while_loop import CHECKPOINTS, FEWEST_CHECKPOINTS
 from anfgrad.ir import ops
@@ -96,7 +96,7 @@ def _split(op: ops.Scan, node: Node, levels: int) -> Graph:
     return trace(lambda *args: _in_levels(op, list(args), levels), types_of(node.inputs))
 
 
-def _in_levels(op: ops.Scan, args: list[Any], levels: int) -> list[Any]:
+def _in_levels(op: ops.Scan, args: list[Array], levels: int) -> list[Array]:
     """An outer scan over recomputed blocks of trips, and then the trips that are left over."""
     consts, init, xs = op.split_inputs(args)
     if levels == 1 or op.length < 4:
@@ -105,8 +105,8 @@ def _in_levels(op: ops.Scan, args: list[Any], levels: int) -> list[Any]:
     blocks, rest = divmod(op.length, size)
 
     def block(
-        carried: list[Any], rows: list[Any], length: int = size
-    ) -> tuple[list[Any], list[Any]]:
+        carried: list[Array], rows: list[Array], length: int = size
+    ) -> tuple[list[Array], list[Array]]:
         inner, values = dataclasses.replace(op, length=length), [*consts, *carried, *rows]
         graph = trace(
             lambda *args: _in_levels(inner, list(args), levels - 1),

@@ -248,7 +248,7 @@ class _Segments:
         call, menu = self.calls[i], []
         own = {j: x for j, x in enumerate(call.inputs) if x in keepers and keepers[x][0] == i}
         for e in estimates:
-            # What a later segment may keep too is counted whichever way this one runs.
+            # An input that a later segment may keep is charged here, whichever option is taken.
             inputs = {x for j, x in own.items() if j in e.kept_inputs or keepers[x][-1] > i}
             kept = e.kept + total_bytes(inputs)
             peak = max(kept, entering + e.working)

@@ -136,11 +136,11 @@ def test_accumulated_gradients_are_sent_once_and_not_for_each_microbatch():
         return w - 0.01 * jax.lax.scan(add, jnp.zeros_like(w), xs)[0]
 
     w, xs = jnp.eye(32), jax.random.normal(jax.random.key(0), (5, 8, 32))
-    spread = ag.compile(
+    sharded = ag.compile(
         step, parallel=ag.Parallel(mesh_of(4), "data", batch_argnums=1, batch_axis=1)
     )
-    assert_close(spread(w, xs), w - 0.01 * jax.grad(lambda w: jnp.tanh(xs @ w).sum())(w))
-    assert spread.explain(w, xs).distribution.communicated_bytes == 2 * w.nbytes
+    assert_close(sharded(w, xs), w - 0.01 * jax.grad(lambda w: jnp.tanh(xs @ w).sum())(w))
+    assert sharded.explain(w, xs).distribution.communicated_bytes == 2 * w.nbytes
 
 
 def reductions(lowered):

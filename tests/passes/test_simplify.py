@@ -22,7 +22,7 @@ INTS = jnp.arange(3)
 HALF = SQUARE.astype(jnp.bfloat16)
 COMPLEX = jnp.array([complex(np.inf, 1)])
 F32, F16, BF16 = np.float32, np.float16, jnp.bfloat16
-cast, spread = lax.convert_element_type, lax.broadcast_in_dim
+cast, broadcast = lax.convert_element_type, lax.broadcast_in_dim
 
 
 def twice(fn, x):
@@ -53,7 +53,7 @@ FIRES = {
     "transposes": (lambda x: x.transpose(1, 0, 2).transpose(0, 2, 1), CUBE, ["transpose"]),
     "transposes cancel": (lambda x: x.T.T, ODD, []),
     "broadcasts": (
-        lambda x: spread(spread(x, (3, 2), (0,)), (3, 4, 2), (0, 2)),
+        lambda x: broadcast(broadcast(x, (3, 2), (0,)), (3, 4, 2), (0, 2)),
         INTS,
         ["broadcast_in_dim"],
     ),
@@ -85,9 +85,9 @@ MISSES = {
     "cast by way of an integer": (lambda x: cast(cast(x / 2, np.int32), F32), SQUARE),
     "cast by way of a float": (lambda x: cast(cast(x + 2**24, F32), np.int32), INTS),
     "reshape that transposes": (lambda x: lax.reshape(x, (2, 2), (1, 0)), SQUARE),
-    "broadcast that transposes": (lambda x: spread(x, (3, 2), (1, 0)), ODD),
-    "the same, then a reshape": (lambda x: spread(x, (3, 1, 2), (2, 0)).reshape(6), ODD),
-    "true broadcast, then a reshape": (lambda x: spread(x, (2, 3), (1,)).reshape(6), INTS),
+    "broadcast that transposes": (lambda x: broadcast(x, (3, 2), (1, 0)), ODD),
+    "the same, then a reshape": (lambda x: broadcast(x, (3, 1, 2), (2, 0)).reshape(6), ODD),
+    "true broadcast, then a reshape": (lambda x: broadcast(x, (2, 3), (1,)).reshape(6), INTS),
     "maxima": (lambda x: x.max(0).max(0), CUBE),
     "16-bit sums": (lambda x: lax.reduce_sum(lax.reduce_sum(x, [0]), [0]), HALF),
     "sum that is read twice": (lambda x: (y := x.sum(0), y.sum(0)), CUBE),

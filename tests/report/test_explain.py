@@ -162,20 +162,20 @@ def wide(w, x):
 
 
 @pytest.mark.parametrize("trips", [1, 5])
-def test_kept_and_rebuilt_bytes_by_line(trips):
+def test_kept_and_recomputed_bytes_by_line(trips):
     def report(fn):
         looped = lambda w, xs: lax.map(functools.partial(fn, w), xs).sum()
         return ag.compile(ag.grad(looped)).explain(f32(256, 1024), f32(trips, 128, 256))
 
     first = f"{show_bytes(trips * 128 * 1024 * 4)} ", line(wide, "first =")
-    kept, rebuilt = report(ag.no_recompute(wide)), report(ag.recompute(wide))
+    kept, recomputed = report(ag.no_recompute(wide)), report(ag.recompute(wide))
     assert any(row.startswith(first[0]) for row in section(kept, "Kept")[1:])
     assert not section(kept, "Recomputed")
-    assert any(row.startswith(first[0]) for row in section(rebuilt, "Recomputed")[1:])
-    assert any(first[1] in row for row in section(rebuilt, "Recomputed"))
-    assert not any(first[1] in row for row in section(rebuilt, "Kept"))
-    # Two of the five matmuls are the rebuilt ones, or two of seven with the unread forward pass.
-    assert 20 <= int(re.search(r"(\d+)% of the time", str(rebuilt))[1]) <= 50
+    assert any(row.startswith(first[0]) for row in section(recomputed, "Recomputed")[1:])
+    assert any(first[1] in row for row in section(recomputed, "Recomputed"))
+    assert not any(first[1] in row for row in section(recomputed, "Kept"))
+    # Two of the five matmuls are recomputed, or two of seven with the unread forward pass.
+    assert 20 <= int(re.search(r"(\d+)% of the time", str(recomputed))[1]) <= 50
 
 
 def test_plan_says_what_it_saves(plain, planned):

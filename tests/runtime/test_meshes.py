@@ -27,7 +27,7 @@ X = np.random.default_rng(0).normal(size=(8, 16)).astype(np.float32)
 W = jnp.asarray(np.random.default_rng(1).normal(size=(16, 16)) / 4, jnp.float32)
 
 
-def spread(fn, strategy, batch_argnums=0, **options):
+def sharded(fn, strategy, batch_argnums=0, **options):
     parallel = ag.Parallel(mesh_of(4), strategy, batch_argnums=batch_argnums)
     return ag.compile(fn, parallel=parallel, **options)
 
@@ -72,7 +72,7 @@ def test_parameters_branches_loops_and_one_print(strategy, capsys):
         return step, w
 
     (step, w), (plain, expected) = make(ag.print), make(lambda *_: None)
-    step, plain = spread(step, strategy), ag.compile(plain)
+    step, plain = sharded(step, strategy), ag.compile(plain)
     peek = ag.compile(lambda: w.value.sum())
     peek()
     assert_close([step(X) for _ in range(3)], [plain(X) for _ in range(3)])
@@ -97,14 +97,14 @@ def test_nnx_batch_statistics_are_global_and_dropout_matches():
             step(model, optimizer, X)
         return nnx.state(model, (nnx.Param, nnx.BatchStat))
 
-    assert_close(run(lambda step: spread(step, "fsdp", 2), ag.grad), run(nnx.jit, nnx.grad))
+    assert_close(run(lambda step: sharded(step, "fsdp", 2), ag.grad), run(nnx.jit, nnx.grad))
 
 
 def test_captured_arrays_static_arguments_and_padding():
     def mean(x, power, mask):
         return jnp.where(mask[:, None], (x @ W) ** power, 0).sum() / mask.sum()
 
-    f = spread(mean, "fsdp", static_argnums=1, pad=ag.Pad({"x": 0}, sizes=[8]))
+    f = sharded(mean, "fsdp", static_argnums=1, pad=ag.Pad({"x": 0}, sizes=[8]))
     assert_close(f(X[:5], 2), ((X[:5] @ W) ** 2).sum() / 5)
 
 
@@ -114,7 +114,7 @@ def test_sink_runs_on_the_steps_mesh():
         return w - 0.01 * grad, value
 
     xs = np.stack([X, 2 * X, 3 * X])
-    found = ag.sink(spread(step, "fsdp", 1), W, xs)
+    found = ag.sink(sharded(step, "fsdp", 1), W, xs)
     assert_close(found, lax.scan(step, W, xs))
     assert len(found[0].devices()) == 4
 
@@ -135,7 +135,7 @@ def test_shardings_given_as_options_and_within_the_step():
     def f(w, x):
         return lax.with_sharding_constraint(x @ w, P(None, "a")), 2 * w
 
-    step = spread(f, "data", 1, in_shardings=(P("a"), None), out_shardings=(P(), None))
+    step = sharded(f, "data", 1, in_shardings=(P("a"), None), out_shardings=(P(), None))
     y, doubled = step(W, X)
     assert_close((y, doubled), (X @ W, 2 * W))
     assert y.sharding.is_fully_replicated
@@ -192,7 +192,7 @@ def test_unknown_strategy_or_axis_is_refused(strategy, message):
 @pytest.mark.parametrize("option", ["in_shardings", "out_shardings"])
 def test_a_sharding_over_an_unknown_axis_is_refused(option):
     with pytest.raises(ag.CompileError, match="test_meshes.py:.*no axis 'z'.*Its axes are 'a'"):
-        spread(lambda x: 2 * x, "data", 0, **{option: P(None, ("a", "z"))})(X)
+        sharded(lambda x: 2 * x, "data", 0, **{option: P(None, ("a", "z"))})(X)
 
 
 @pytest.mark.parametrize(
@@ -213,17 +213,17 @@ def test_batch_that_is_not_given_by_numbers_is_refused(option):
 )
 def test_users_sharding_that_does_not_fit_is_refused(option, message):
     with pytest.raises(ag.CompileError, match=f"test_meshes.py:.*{message}"):
-        spread(lambda w, x: x @ w, "fsdp", 1, **option)(X.T[:, :3], X)
+        sharded(lambda w, x: x @ w, "fsdp", 1, **option)(X.T[:, :3], X)
 
 
 def test_empty_weight_has_an_empty_gradient():
     gradient = ag.grad(lambda w, x: jnp.sin(x[:, :0] @ w).sum())
-    assert spread(gradient, "fsdp", 1)(X[:0], X).shape == (0, 16)
+    assert sharded(gradient, "fsdp", 1)(X[:0], X).shape == (0, 16)
 
 
 @pytest.mark.parametrize("strategy", ["data", "auto"])
 def test_batch_that_does_not_divide_is_refused_and_the_step_still_works(strategy):
-    f = spread(lambda batch: (batch["x"] @ W).sum(), strategy)
+    f = sharded(lambda batch: (batch["x"] @ W).sum(), strategy)
     with pytest.raises(ag.CompileError, match=r"`batch\['x'\]` has 6 examples.* 4 devices"):
         f({"x": X[:6]})
     assert_close(f({"x": X}), (X @ W).sum())

@@ -36,7 +36,7 @@ def derivatives(system, loss):
 
 
 def unoptimised(loss, point):
-    """The value and gradient from the captured graph, with no rewrite and nothing rebuilt."""
+    """The value and gradient from the captured graph, with no rewrite and nothing recomputed."""
     flat = lambda *point: jax.tree.leaves(ag.value_and_grad(loss)(point))
     graph = trace(flat, [jax.typeof(x) for x in point])
     while ops.J in graph.features:

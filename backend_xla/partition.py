@@ -27,8 +27,6 @@ from anfgrad.ir.types import TOKEN, strong
 _DISPATCH_SHARE = 0.2
 # They may take this share if sharing spares XLA `_HUGE` nodes, which is many seconds of compiling.
 _DISPATCH_SHARE_IF_HUGE, _HUGE = 0.6, 3000
-# Sharing must spare XLA at least this many nodes.
-_FEWEST_SPARED_NODES = 100
 
 
 @dataclass(frozen=True)
@@ -80,7 +78,7 @@ def _worth_launching(graph: Graph, costs: Costs, has_budget: bool) -> set[int]:
         len(calls) * target.launch_seconds <= share * costs.of_graph(graph)[0]
     )
     # Within one executable, XLA may hold the buffers of several segments at once.
-    pays = spared >= _FEWEST_SPARED_NODES or (has_budget and len(calls) > 2)
+    pays = spared >= target.fewest_split_nodes or (has_budget and len(calls) > 2)
     return set(map(id, calls)) if affordable and pays else set()
 
 

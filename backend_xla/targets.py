@@ -40,6 +40,7 @@ CPU = Target(
     devices_share_threads=True,
     uses_host_heap=True,
     needs_strict_fences=True,
+    misreads_negative_padding=True,
     needs_cpu_forms=True,
 )
 

@@ -53,6 +53,14 @@ class Target:
     # A loop is slower than its steps unrolled, so it must spare XLA this many nodes. Each trip on
     # an accelerator takes further kernels, which the host starts one by one.
     fewest_rolled_nodes: int = 10_000
+    # Repeats are shared only if that spares XLA this many nodes: fewer compile at once anyway.
+    fewest_shared_nodes: int = 24
+    # And the step is split into launches only if it spares this many, since each costs host time.
+    fewest_split_nodes: int = 100
+    # The planner makes no slices of fewer bytes: the trips would cost far more than they save.
+    smallest_chunk_bytes: int = 2**14
+    # Copying the producers of an array with fewer elements costs less than a fence does.
+    fewest_fenced_elements: int = 1024
 
     # Whether the host makes a launch while the device works on the one before.
     launches_overlap_work: bool = True
@@ -64,8 +72,15 @@ class Target:
     uses_host_heap: bool = False
     # Whether XLA would drop fences before its last CSE, and schedule with no regard to memory.
     needs_strict_fences: bool = False
+    # Whether a convolution reads outside its image where the padding at the start is negative.
+    misreads_negative_padding: bool = False
     # Whether products and convolutions run well only in the forms of `backend_xla/rewrites/`.
     needs_cpu_forms: bool = False
+    # Smaller products and kernel gradients are quick in any form, and keep the one that they have.
+    fewest_product_flops: int = 2**20
+    fewest_kernel_gradient_flops: int = 2**24
+    # A kernel gradient works on slices of this size, whose shifted copies stay in cache.
+    kernel_gradient_slice_bytes: int = 2**20
 
     # On a mesh, the lengths of the axes that are split over devices, which no loop should slice.
     sharded_lengths: frozenset[int] = frozenset()

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 from anfgrad.ad.differentiator import Differentiator
@@ -12,6 +13,7 @@ from anfgrad.backend_xla.joining import bundled, keeps_device_busy, with_followe
 from anfgrad.backend_xla.partition import split
 from anfgrad.backend_xla.placement import Placement
 from anfgrad.backend_xla.rewrites.cpu_convolutions import with_fast_convolutions
+from anfgrad.backend_xla.rewrites.cpu_padding import without_negative_padding
 from anfgrad.backend_xla.rewrites.cpu_products import with_fast_products
 from anfgrad.backend_xla.rewrites.fences import (
     fence_in_sequence,
@@ -34,6 +36,7 @@ from anfgrad.passes.narrow import narrow_results
 from anfgrad.passes.outline import outline, settle_custom_rules
 from anfgrad.passes.parallel import distribute
 from anfgrad.passes.parallel.sharding_plan import ShardingPlan
+from anfgrad.passes.parallel.windows import with_whole_windows
 from anfgrad.passes.products import put_batch_axes_first
 from anfgrad.passes.recompute.min_cut import ResidualChooser
 from anfgrad.passes.recompute.planner import Planner
@@ -90,6 +93,11 @@ def _distribute(step: Optimised, c: Config) -> Optimised:
     return replace(
         step, graph=graph, unsharded=step.graph, shardings=shardings, buckets=(*buckets,)
     )
+
+
+def _whole_windows(step: Optimised, c: Config) -> Graph:
+    plan = c.sharding_plan
+    return step.graph if plan is None else with_whole_windows(step.graph, plan.strategy.mesh)
 
 
 def _fence_long_chains(step: Optimised, c: BackendConfig) -> Optimised:
@@ -176,6 +184,12 @@ OPT_B = Group[Optimised, Config](
         "lift_closures": lambda s, _: lift_closures(s.graph),
     },
 )
+# Before `parallel`, which hides some convolutions within `shard_map`s.
+CPU_PADDING = Group[Optimised, Config](
+    "opt_b",
+    {"cpu_padding": lambda s, _: without_negative_padding(s.graph)},
+    when=lambda c: c.target.misreads_negative_padding,
+)
 GROUP = Group[Optimised, Config](
     "group",
     {
@@ -184,7 +198,9 @@ GROUP = Group[Optimised, Config](
         "specialise": lambda s, _: specialise_constants(s.graph),
     },
 )
-PARALLEL = Group[Optimised, Config]("parallel", {"distribute": _distribute})
+PARALLEL = Group[Optimised, Config](
+    "parallel", {"distribute": _distribute, "whole_windows": _whole_windows}
+)
 # The first passes of `partition` still see one graph.
 BEFORE_SPLIT = Group[Optimised, BackendConfig](
     "partition", {"fence_long_chains": _fence_long_chains, "own_results": _own_results}
@@ -207,8 +223,10 @@ STRICT_FENCES = Group[Partitioned, BackendConfig](
 CPU_FORMS = Group[Partitioned, BackendConfig](
     "lower",
     {
-        "cpu_products": lambda s, _: s.map_parts(with_fast_products),
-        "cpu_convolutions": lambda s, _: s.map_parts(with_fast_convolutions),
+        "cpu_products": lambda s, c: s.map_parts(partial(with_fast_products, target=c.target)),
+        "cpu_convolutions": lambda s, c: s.map_parts(
+            partial(with_fast_convolutions, target=c.target)
+        ),
     },
     when=lambda c: c.target.needs_cpu_forms,
 )
@@ -230,7 +248,7 @@ def differentiate(prepared: Optimised, config: Config) -> Optimised:
 
 
 def optimise(prepared: Optimised, config: Config) -> Optimised:
-    return run([OPT_B, GROUP, PARALLEL], differentiate(prepared, config), config)
+    return run([OPT_B, CPU_PADDING, GROUP, PARALLEL], differentiate(prepared, config), config)
 
 
 def partition(optimised: Optimised, config: BackendConfig) -> Partitioned:

@@ -1,5 +1,6 @@
 """Writes convolutions in the forms that XLA's CPU back end runs fastest."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -13,28 +14,27 @@ from anfgrad.ir.axes import dilated, has_plain_precision
 from anfgrad.ir.builder import Builder, Rewrites, rewrite
 from anfgrad.ir.graph import Atom, Graph, Node
 from anfgrad.ir.importer import apply
+from anfgrad.ir.target import Target
 from anfgrad.ir.types import is_distributed, nbytes
 
-_FEWEST_FLOPS = 2**24
 _MOST_TAPS = 7
-# The shifted copies of a slice this large stay in cache.
-_SLICE_BYTES = 2**20
 
 
-def with_fast_convolutions(graph: Graph, is_sharded: bool) -> Graph:
+def with_fast_convolutions(graph: Graph, is_sharded: bool, target: Target) -> Graph:
     """On several devices they stay as they are, since the new forms merge and slice axes."""
-    rewrites: Rewrites = {"conv_general_dilated": [_fast_convolution]}
+    rewrites: Rewrites = {"conv_general_dilated": [functools.partial(_fast_convolution, target)]}
     return graph if is_sharded else rewrite(graph, rewrites, share=False)
 
 
-def _fast_convolution(builder: Builder, node: Node) -> Sequence[Atom] | None:
+def _fast_convolution(target: Target, builder: Builder, node: Node) -> Sequence[Atom] | None:
     assert isinstance(node.op, ops.Prim)
     if any(is_distributed(x.type) for x in node.inputs):
         return None
     numbers, result = node.op.params["dimension_numbers"], node.outputs[0].type
-    if _is_kernel_gradient(node):
+    if matmul_flops(node) >= target.fewest_kernel_gradient_flops and _is_kernel_gradient(node):
         taps = tuple(result.shape[axis] for axis in numbers.out_spec[2:])
-        return [apply(builder, _as_one_product, node.inputs, node.source, node.op, taps)]
+        static = node.op, taps, target.kernel_gradient_slice_bytes
+        return [apply(builder, _as_one_product, node.inputs, node.source, *static)]
     if numbers == _features_last(result.ndim):
         return None
     return [apply(builder, _with_features_last, node.inputs, node.source, node.op)]
@@ -72,7 +72,6 @@ def _is_kernel_gradient(node: Node) -> bool:
     steps = (*params["window_strides"], *params["lhs_dilation"])
     return (
         result.ndim == 4
-        and matmul_flops(node) >= _FEWEST_FLOPS
         and {*steps, params["feature_group_count"], params["batch_group_count"]} == {1}
         and max(params["rhs_dilation"]) <= 2  # The window's gaps are multiplied too.
         and all(x.type.dtype == result.dtype == np.float32 for x in node.inputs)
@@ -96,7 +95,9 @@ def _side_by_side(copies: Sequence[Array]) -> Array:
     return jnp.stack(copies, -2).reshape(-1, len(copies) * copies[0].shape[-1])
 
 
-def _as_one_product(image: Array, window: Array, op: ops.Prim, taps: Sequence[int]) -> Array:
+def _as_one_product(
+    image: Array, window: Array, op: ops.Prim, taps: Sequence[int], slice_bytes: int
+) -> Array:
     """The image shifted by each row offset, times the window shifted by each column offset."""
     image_spec, window_spec, out_spec = op.params["dimension_numbers"]
     (top, _), (left, _) = op.params["padding"]
@@ -120,7 +121,7 @@ def _as_one_product(image: Array, window: Array, op: ops.Prim, taps: Sequence[in
         return total + lax.dot_general(by_row, by_column, numbers, op.params["precision"]), None
 
     count = len(image)
-    most = max(1, _SLICE_BYTES * count // (4 * max(image.size, window.size)))
+    most = max(1, slice_bytes * count // (4 * max(image.size, window.size)))
     size = next(n for n in range(min(most, count), 0, -1) if count % n == 0)
     slices = tuple(x.reshape(-1, size, *x.shape[1:]) for x in (image, window))
     shape = (taps[0], image.shape[-1], taps[1], window.shape[-1])

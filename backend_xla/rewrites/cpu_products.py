@@ -11,17 +11,16 @@ from anfgrad.ir.builder import Builder, map_graphs, memoised
 from anfgrad.ir.graph import Atom, Graph, Node, types_of
 from anfgrad.ir.importer import apply
 from anfgrad.ir.products import is_of_matrices, matrix_product
+from anfgrad.ir.target import Target
 from anfgrad.ir.types import is_distributed
 
-_FEWEST_FLOPS = 2**20
 
-
-def with_fast_products(graph: Graph, is_sharded: bool) -> Graph:
+def with_fast_products(graph: Graph, is_sharded: bool, target: Target) -> Graph:
     """On several devices, axes are never merged, since any of them may be split."""
 
     def gains(node: Node) -> bool:
         types = types_of(node.inputs)
-        if matmul_flops(node) < _FEWEST_FLOPS or not is_of_matrices(node.op, types):
+        if matmul_flops(node) < target.fewest_product_flops or not is_of_matrices(node.op, types):
             return False
         assert isinstance(node.op, ops.Prim)
         (summed, _), (batch, _) = node.op.params["dimension_numbers"]

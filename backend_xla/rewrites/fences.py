@@ -10,9 +10,6 @@ from anfgrad.ir.graph import Atom, Graph, Var, last_reads, types_of
 from anfgrad.ir.target import Target
 from anfgrad.ir.types import is_array, size
 
-# In elements. Copying the producers of a smaller array costs less than a fence does.
-_SMALLEST = 1024
-
 
 def fence_long_chains(graph: Graph, target: Target) -> Graph:
     """XLA copies an elementwise producer into each fusion that reads it.
@@ -30,7 +27,7 @@ def fence_long_chains(graph: Graph, target: Target) -> Graph:
                 continue
             result = node.outputs[0]
             elements = size(result.type)
-            if elements < _SMALLEST:
+            if elements < target.fewest_fenced_elements:
                 continue
             full = [x for x in node.inputs if size(x.type) >= elements]
             found = frozenset().union(*(sources.get(x, (x,)) for x in full))

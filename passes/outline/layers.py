@@ -19,8 +19,6 @@ from anfgrad.passes.extract import Liveness, as_call, extract
 from anfgrad.passes.outline.repeats import Repeat, find_repeats
 from anfgrad.passes.outline.roll import roll
 
-# Fewer nodes than this compile at once anyway.
-_FEWEST_SPARED_NODES = 24
 _FEWEST_TRIPS = 8
 # Where the back end puts several calls in a launch, a cell need only be this many kernels long.
 _SHORTEST_BUNDLED_CELL = 8
@@ -59,7 +57,7 @@ def unify_calls(graph: Graph) -> Graph:
 
 def share_repeats(graph: Graph, costs: Costs, *, chained_only: bool) -> Graph:
     """With `chained_only`, each copy must feed the next, as layers do and `tree.map`s do not."""
-    if len(graph.nodes) < _FEWEST_SPARED_NODES:
+    if len(graph.nodes) < costs.target.fewest_shared_nodes:
         return graph
     finder = _Finder(graph, costs, chained_only)
     builder, position = Builder(share=False), 0
@@ -102,7 +100,7 @@ class _Finder:
         return np.array(symbols, np.int64)
 
     def runs(self) -> Iterator[tuple[int, int, list[Node]]]:
-        repeats = [r for r in find_repeats(self.symbols()) if _is_worth_it(r)]
+        repeats = [r for r in find_repeats(self.symbols()) if self.is_worth_it(r)]
         crossing = self.liveness.crossing() if repeats else np.zeros(0)
         taken = np.zeros(len(self.graph.nodes), bool)
         for whole in repeats:
@@ -111,7 +109,7 @@ class _Finder:
                 np.flatnonzero(np.diff(free)).reshape(-1, 2) + whole.start
             ).tolist():
                 repeat = Repeat(start, stop, whole.period)
-                if _is_worth_it(repeat):
+                if self.is_worth_it(repeat):
                     start, count = _alignment(repeat, crossing)
                     if calls := self.calls(start, repeat.period, count):
                         taken[start : start + repeat.period * count] = True
@@ -150,6 +148,9 @@ class _Finder:
             for at in starts
         ]
 
+    def is_worth_it(self, repeat: Repeat) -> bool:
+        return (repeat.count - 1) * repeat.period >= self.costs.target.fewest_shared_nodes
+
     def is_long(self, count: int, period: int) -> bool:
         """Whether so many copies are worth a loop."""
         return count >= _FEWEST_TRIPS and count * period >= self.costs.target.fewest_rolled_nodes
@@ -170,10 +171,6 @@ class _Finder:
                 for node in run if is_cell else nodes[start:stop]:
                     builder.copy(node, op if node.op == op else None)
             start = stop
-
-
-def _is_worth_it(repeat: Repeat) -> bool:
-    return (repeat.count - 1) * repeat.period >= _FEWEST_SPARED_NODES
 
 
 def _alignment(repeat: Repeat, crossing: np.ndarray) -> tuple[int, int]:

@@ -32,7 +32,6 @@ from anfgrad.passes.recompute.segments import boundaries
 MOST_FLOPS = 4.0
 # Slices are tried at these shares of the allowance.
 _CHUNK_SHARES = (1 / 8, 1 / 32)
-_SMALLEST_CHUNK = 2**14
 _MOST_SLICES = 256
 # A plan may take this much more time, to be quicker to compile.
 _SLIGHT = 0.005
@@ -99,7 +98,7 @@ class Planner:
         if allowance == math.inf:
             return Plan()
         largest = largest_value(graph.nodes)
-        least = max(largest / _MOST_SLICES, _SMALLEST_CHUNK)
+        least = max(largest / _MOST_SLICES, self.costs.target.smallest_chunk_bytes)
         size = max(allowance * _CHUNK_SHARES[0], least)
         is_fastest = size >= min(largest, self.costs.target.chunk_bytes)
         return Plan(chunk_bytes=size, is_fastest=is_fastest, is_smallest=size == least)
@@ -128,6 +127,7 @@ class _Problem:
 
     def __init__(self, op: ops.J, planner: Planner) -> None:
         self.default = planner.costs.target.chunk_bytes
+        self.least = planner.costs.target.smallest_chunk_bytes
         graph = open_lone_calls(op.graph)
         active = planner.differentiator.activity.values(graph, j_inputs(op))
         useful: set[Atom] = {graph.outputs[i] for i in op.seeded}
@@ -179,9 +179,7 @@ class _Problem:
 
     def _chunk_sizes(self, allowance: float) -> tuple[float, ...]:
         """Those that are worth trying. Each segment picks its own."""
-        sizes = {
-            2 ** math.floor(math.log2(max(allowance * s, _SMALLEST_CHUNK))) for s in _CHUNK_SHARES
-        }
+        sizes = {2 ** math.floor(math.log2(max(allowance * s, self.least))) for s in _CHUNK_SHARES}
         return (*sorted(n for n in sizes if n < min(self.largest, self.default)), self.default)
 
 

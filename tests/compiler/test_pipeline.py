@@ -43,7 +43,7 @@ def test_the_cpu_s_form_of_a_convolution_is_a_stage():
 
 
 def test_the_verifier_sees_the_last_rewrite(monkeypatch):
-    def out_of_order(graph, _):
+    def out_of_order(graph, _, target):
         return dataclasses.replace(graph, nodes=graph.nodes[::-1])
 
     monkeypatch.delenv("ANFGRAD_VERIFY")

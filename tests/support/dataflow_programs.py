@@ -1,0 +1,244 @@
+"""Seeded random training steps, compiled for devices on which tiny arrays reach every pass."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import math
+import random
+from dataclasses import dataclass
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import anfgrad as ag
+from anfgrad.compiler import distribution
+from anfgrad.ir.target import MatmulRates
+from tests.support.dataflow_operations import KINKED, NARROW, OPERATIONS, SETTINGS, Surroundings
+from tests.support.layers import accelerator, device
+from tests.support.meshes import mesh_of
+
+WIDTH = 8
+OPTIMIZERS = {
+    "sgd": optax.sgd(0.1),
+    "momentum": optax.sgd(0.1, momentum=0.9),
+    "clipped": optax.chain(optax.clip_by_global_norm(0.5), optax.sgd(0.1)),
+}
+MARKS = {"none": lambda fn: fn, "cell": ag.cell, "recompute": ag.recompute}
+ROLES = ("data", "fsdp", "tensor")
+STRATEGIES = [*[(role,) for role in (*ROLES, "fsdp", "auto")] * 3, *itertools.product(ROLES, ROLES)]
+# Of a result's largest element: what float32 sums in another order may differ by.
+TOLERANCE = 1e-4
+
+
+@dataclass(frozen=True)
+class Step:
+    operation: str
+    other: int  # The second operand, among the layer's values so far. The first is the latest.
+    seed: int  # Of its options.
+
+
+@dataclass(frozen=True)
+class Program:
+    seed: int
+    layers: tuple[tuple[Step, ...], ...]
+    shape: tuple[int, int, int]
+    weight_sets: int  # Layers share weights if they outnumber these.
+    narrow: str
+    float8: str
+    mark: str
+    optimizer: str
+    donates: bool
+    budget: str | float | None  # A number is a share of the peak that the step has with no budget.
+    is_accelerator: bool
+    traits: dict
+    strategy: tuple[str, ...]  # For each axis of a mesh of four devices. Empty on one device.
+
+    @property
+    def operations(self):
+        return {step.operation for layer in self.layers for step in layer}
+
+    def arguments(self):
+        rng = np.random.default_rng(self.seed)
+        normal = lambda *shape: rng.normal(size=shape).astype(np.float32)
+        weight = lambda *shape: normal(*shape) / np.float32(math.sqrt(shape[0]))
+        own = [
+            {"w": weight(WIDTH, WIDTH), "up": weight(WIDTH, 2 * WIDTH), "b": weight(WIDTH)}
+            for _ in range(self.weight_sets)
+        ]
+        shared = {"down": weight(2 * WIDTH, WIDTH), "stacked": normal(len(self.layers), WIDTH)}
+        ids = rng.integers(0, 2 * WIDTH + 1, self.shape[:2], np.int32)
+        params = jax.device_put((own, shared))
+        batch = {"x": normal(*self.shape), "ids": ids}
+        return params, OPTIMIZERS[self.optimizer].init(params), batch, jax.random.key(self.seed)
+
+    def loss(self, is_reference, params, batch, key):
+        own, shared = params
+        earlier = [batch["x"] + own[0]["b"]]
+        types = getattr(jnp, self.narrow), getattr(jnp, self.float8)
+        for i, layer in enumerate(self.layers):
+            at = Surroundings(
+                own[i % len(own)], shared, i, batch, key, earlier, *types, is_reference
+            )
+            run = functools.partial(_run, layer, at)
+            earlier.append((run if is_reference else MARKS[self.mark](run))(earlier[-1]))
+        return jnp.square(earlier[-1] - batch["x"][..., :1]).sum() / math.prod(self.shape[:2])
+
+    def step(self, system):
+        def step(params, state, batch, key):
+            loss = functools.partial(self.loss, system is jax)
+            value, grads = system.value_and_grad(loss)(params, batch, key)
+            updates, state = OPTIMIZERS[self.optimizer].update(grads, state, params)
+            return optax.apply_updates(params, updates), state, grads, value
+
+        return step
+
+
+def _run(layer, at, x):
+    values = [x]
+    for step in layer:
+        operands = values[-1], values[step.other % len(values)]
+        values.append(OPERATIONS[step.operation](*operands, at, random.Random(step.seed)))
+    return 0.5 * (x + values[-1])
+
+
+def _random_traits(rng, is_accelerator):
+    """Thresholds that tiny arrays pass, and rates at which they take as long as large ones."""
+    slow = rng.choice([1, 1e4, 1e4]) * (1e3 if is_accelerator else 1)
+    traits = {
+        "launch_seconds": rng.choice([1e-12, 1e-12, 1e-4, 1.0]),
+        "chunk_bytes": rng.choice([math.inf, 256, 1024]),
+        "bucket_bytes": rng.choice([0, 600, 2**20]),
+        "most_fused_sources": rng.choice([1, 3]),
+        "fewest_rolled_nodes": 8,
+        "fewest_shared_nodes": 4,
+        "fewest_split_nodes": rng.choice([1, 1, 100]),
+        "smallest_chunk_bytes": rng.choice([64, 512]),
+        "fewest_fenced_elements": 2,
+        "fewest_product_flops": 1,
+        "fewest_kernel_gradient_flops": 1,
+        "kernel_gradient_slice_bytes": rng.choice([512, 2**20]),
+        # Whatever the plan, it runs on a CPU.
+        "devices_share_threads": True,
+        "misreads_negative_padding": True,
+    }
+    if slow > 1:
+        rates = MatmulRates(*[1e14 / slow if is_accelerator else 1e11 / slow] * 3)
+        traits |= {"matmul_rates": rates, "vector_rate": rates.single / 5}
+        traits |= {"bandwidth": rates.single / (100 if is_accelerator else 7)}
+    return traits
+
+
+def random_program(seed, on_mesh=False):
+    rng = random.Random(2 * seed + on_mesh)
+    is_narrow = rng.random() < 0.25
+    names = [name for name in OPERATIONS if name not in (KINKED if is_narrow else NARROW)]
+    names = [name for name in names if name not in SETTINGS]
+    names += ["convolution"] * 3 + ["dense", "strided", "pad"] + [*NARROW] * 4 * is_narrow
+    random_step = lambda: Step(rng.choice(names), rng.randrange(4), rng.randrange(2**16))
+    depth, length = rng.choice(
+        [(1, 2), (1, 3), (1, 4), (2, 2), (2, 2), (3, 1), (3, 2), (4, 1)] * 2 + [(9, 1)]
+    )
+    layers = [[random_step() for _ in range(length)]] * depth
+    if depth > 1 and rng.random() < 0.5:  # One layer is only nearly equal to the rest.
+        i, j, other = rng.choice([0, depth - 1, depth // 2]), rng.randrange(length), random_step()
+        field = rng.choice(["operation", "other", "seed", "seed"])
+        layers[i] = list(layers[i])
+        layers[i][j] = dataclasses.replace(layers[i][j], **{field: getattr(other, field)})
+    is_accelerator = rng.random() < 0.4
+    return Program(
+        seed,
+        tuple(map(tuple, layers)),
+        shape=(rng.choice([4, 8, 8, 12]), rng.choice([3, 4, 5, 6]), WIDTH),
+        weight_sets=rng.choice([1, depth, depth]),
+        narrow=rng.choice(["float16", "bfloat16"]),
+        float8=rng.choice(["float8_e4m3fn", "float8_e5m2"]),
+        mark=rng.choice(["none", "none", "none", *MARKS]),
+        optimizer=rng.choice(list(OPTIMIZERS)),
+        donates=rng.random() < 0.5,
+        budget=rng.choice([None] * 7 + ["min", 0.7, 0.9]),
+        is_accelerator=is_accelerator,
+        traits=_random_traits(rng, is_accelerator),
+        strategy=rng.choice(STRATEGIES) if on_mesh else (),
+    )
+
+
+@contextlib.contextmanager
+def _on_its_target(program):
+    with (
+        (accelerator if program.is_accelerator else device)(**program.traits) as target,
+        mock.patch.object(distribution, "target_of", lambda _: target),
+    ):
+        yield
+
+
+def _compiled(program, args):
+    options = {"donate_argnums": (0, 1) if program.donates else ()}
+    if program.strategy:
+        mesh = mesh_of(4) if len(program.strategy) == 1 else mesh_of(2, 2)
+        roles = dict(zip(mesh.axis_names, program.strategy))
+        options["parallel"] = ag.Parallel(mesh, roles, batch_argnums=2)
+    within = lambda budget: ag.compile(program.step(ag), memory_budget=budget, **options)
+    if not isinstance(program.budget, float):
+        return within(program.budget)
+    unlimited = within(None)
+    budget = int(program.budget * unlimited.explain(*args).peak_bytes)
+    step = within(budget)
+    try:
+        assert step.explain(*args).peak_bytes <= budget
+    except ag.MemoryBudgetError:
+        return within("min")
+    return step
+
+
+def _leaves(tree):
+    return [np.asarray(x, np.float64) for x in jax.tree.leaves(tree)]
+
+
+def _reference(program):
+    return jax.jit(program.step(jax))(*program.arguments())
+
+
+def _largest(x):
+    return np.abs(x).max(initial=0)
+
+
+def _worst_error(found, expected, share, rounding=None):
+    """Over what is allowed: `share` of a result's size, and four times JAX's own `rounding`."""
+    worst = 0.0
+    for i, part in enumerate(expected):
+        theirs = _leaves(part)
+        # A gradient whose terms cancel has the error of those terms.
+        floor = 0.03 * max(map(_largest, theirs), default=0) + 1e-30
+        for j, (a, b) in enumerate(zip(_leaves(found[i]), theirs, strict=True)):
+            allowed = share * max(_largest(b), floor) + (4 * rounding[i][j] if rounding else 0)
+            worst = max(worst, np.nan_to_num(_largest(a - b) / allowed, nan=np.inf))
+    return worst
+
+
+def check(program):
+    """Compare the update, the gradients and the loss with JAX's. Returns the passes that acted."""
+    expected, args = _reference(program), program.arguments()
+    assert all(np.isfinite(x).all() for x in _leaves(expected)), f"JAX overflows in {program}"
+    with _on_its_target(program):
+        step = _compiled(program, args)
+        stages = step.explain(*args).stages
+        found = step(*args)
+    types = lambda tree: jax.tree.map(lambda x: (x.shape, x.dtype), tree)
+    assert types(found) == types(expected), program
+    error = _worst_error(found, expected, TOLERANCE)
+    if error > 1 and not program.operations.isdisjoint(NARROW):
+        # Fusion decides which narrow values are rounded at all. So the measure is what rounding to
+        # 16 bits costs JAX itself. Only where that can flip a float8 value does float8 count too.
+        exact = _reference(dataclasses.replace(program, narrow="float32", float8="float32"))
+        rounding = [
+            [_largest(a - b) for a, b in zip(_leaves(ours), _leaves(theirs))]
+            for ours, theirs in zip(exact, expected)
+        ]
+        error = _worst_error(found, expected, float(jnp.finfo(program.narrow).eps), rounding)
+    assert error <= 1, f"the error is {error:.3g} times what is allowed, in {program}"
+    pairs = itertools.pairwise(s for s in stages if s.name != "recompute.earlier_plans")
+    return {after.name for before, after in pairs if after.graph != before.graph}

@@ -36,6 +36,7 @@ from anfgrad.passes.narrow import narrow_results
 from anfgrad.passes.outline import outline, settle_custom_rules
 from anfgrad.passes.parallel import distribute
 from anfgrad.passes.parallel.sharding_plan import ShardingPlan
+from anfgrad.passes.parallel.starts import with_clamped_starts
 from anfgrad.passes.parallel.windows import with_whole_windows
 from anfgrad.passes.products import put_batch_axes_first
 from anfgrad.passes.recompute.min_cut import ResidualChooser
@@ -199,7 +200,12 @@ GROUP = Group[Optimised, Config](
     },
 )
 PARALLEL = Group[Optimised, Config](
-    "parallel", {"distribute": _distribute, "whole_windows": _whole_windows}
+    "parallel",
+    {
+        "distribute": _distribute,
+        "whole_windows": _whole_windows,
+        "clamp_starts": lambda s, c: with_clamped_starts(s.graph) if c.sharding_plan else s,
+    },
 )
 # The first passes of `partition` still see one graph.
 BEFORE_SPLIT = Group[Optimised, BackendConfig](

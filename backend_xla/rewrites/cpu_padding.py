@@ -34,7 +34,7 @@ def _of_cropped_image(image: Array, kernel: Array, op: ops.Prim) -> Array:
     ):
         dropped = max(0, -(before // spacing))
         if dropped < image.shape[axis]:
-            image = lax.slice_in_dim(image, dropped, None, axis=axis)
+            image = lax.slice_in_dim(image, dropped, None, axis=axis) if dropped else image
             padding.append((before + dropped * spacing, after))
             dilation.append(spacing)
         else:  # Only padding is left, and an empty axis cannot be dilated.

@@ -177,8 +177,9 @@ def _convolution(params: Params, out: Shape, lhs: Shape, rhs: Shape) -> Flows:
     lhs_spec, rhs_spec, out_spec = params["dimension_numbers"]
     if params["batch_group_count"] == 1:
         yield AxisFlow((lhs_spec[0], None), out_spec[0])
-        if params["feature_group_count"] == 1:
-            yield _summed(lhs_spec[1], rhs_spec[1])
+    if params["feature_group_count"] == 1:
+        yield _summed(lhs_spec[1], rhs_spec[1])
+        if params["batch_group_count"] == 1:
             yield AxisFlow((None, rhs_spec[0]), out_spec[1])
 
 

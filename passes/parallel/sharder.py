@@ -152,8 +152,18 @@ class Sharder:
             operands = [self._as_partial(x, node) for x in node.inputs]
             rows = on_rows(op, types_of(operands))
             (self.partial[node.outputs[0]],) = self.builder.inline(rows, operands, node.source)
-        elif not (deferred.issuperset(node.outputs) and self._sum_partly(node, op)):
+        elif deferred.issuperset(node.outputs) and self._sum_partly(node, op):
+            pass
+        elif op.params.get("batch_group_count", 1) > 1 and self._sum_partly(node, op):
+            # XLA gets this sum wrong: it is the gradient of a grouped convolution's kernel.
+            self._sum_now(node)
+        else:
             self._pin(node)
+
+    def _sum_now(self, node: Node) -> None:
+        scratch, partial = Builder(), self.partial.pop(node.outputs[0])
+        apply(scratch, lax.reduce_sum, [partial], node.source, (0,))
+        self.builder.add(scratch.nodes[-1]._replace(outputs=node.outputs))
 
     def _as_partial(self, atom: Atom, node: Node) -> Atom:
         return self.partial.get(atom) or apply(

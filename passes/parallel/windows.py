@@ -41,9 +41,19 @@ def _windowed_axes(node: Node) -> Sequence[Sequence[int]]:
     if not isinstance(node.op, ops.Prim):
         return ()
     if node.op.name == "conv_general_dilated":
-        return [spec[2:] for spec in node.op.params["dimension_numbers"]]
+        return _axes_of_convolution(node.op)
     axes = _axes_of_all(node.op)
     return [axes if x.type.shape else () for x in (*node.inputs, *node.outputs)] if axes else ()
+
+
+def _axes_of_convolution(op: ops.Prim) -> list[Sequence[int]]:
+    """XLA also pairs the wrong groups when it splits one of the axes that they run along."""
+    image, kernel, result = op.params["dimension_numbers"]
+    if op.params["feature_group_count"] > 1:
+        return [image[1:], kernel, result[1:]]
+    if op.params["batch_group_count"] > 1:  # The sharder has taken those that sum over the batch.
+        return [image, kernel, result]
+    return [image[2:], kernel[2:], result[2:]]
 
 
 def _axes_of_all(op: ops.Prim) -> list[int]:

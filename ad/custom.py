@@ -2,13 +2,12 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import cast
 
 import jax
 
 from anfgrad.ad.activity import Activity
-from anfgrad.ad.kgraph import Flags, Flows, KGraph, cotangent_types, filled, unmasked
-from anfgrad.ad.leaves import leaf_k
+from anfgrad.ad.kgraph import Flags, Flows, KGraph, cotangent_types, filled, traced_rule, unmasked
+from anfgrad.ad.leaves import LateRuleError, leaf_k
 from anfgrad.ir import ops
 from anfgrad.ir.builder import Builder
 from anfgrad.ir.errors import CompileError
@@ -24,9 +23,8 @@ def j_inputs(op: ops.J) -> Flags:
 
 
 def custom_k(node: Node, op: ops.Custom, active: Flags, seeds: Flows) -> KGraph:
-    is_traced = isinstance(op.rule, KGraph) and op.rule_for == active
     if seeds == _all_seeds(node):
-        return cast(KGraph, op.rule) if is_traced else leaf_k(node, active, seeds)
+        return traced_rule(op, active) or leaf_k(node, active, seeds)
     # JAX runs a `bwd` anew for each use, and by now what it closes over may have changed.
     if op.original.name == CUSTOM_VJP and not op.original.params["symbolic_zeros"]:
         return _with_fewer_seeds(custom_k(node, op, active, _all_seeds(node)), node, seeds)
@@ -46,15 +44,19 @@ def _with_fewer_seeds(k: KGraph, node: Node, seeds: Flows) -> KGraph:
     return dataclasses.replace(k, backward=backward, seeds=seeds)
 
 
-def with_traced_rules(op: ops.J) -> tuple[ops.J, list[KGraph]]:
-    """`op` with its custom rules traced now, while what they close over is current; and those."""
+def with_traced_rules(op: ops.J) -> tuple[ops.J, list[KGraph], list[LateRuleError]]:
+    """Traces each custom rule now, before its closure can change.
+
+    Gives `op` with those rules in it, the rules, and an error for each that is traced too late.
+    """
     found: list[KGraph] = []
 
     def note(custom: ops.Custom, k: KGraph) -> Op:
         found.append(k)
         return custom
 
-    return op.with_graphs([_Visitor(note).visit(op.graph, j_inputs(op))]), found
+    visitor = _Visitor(note)
+    return op.with_graphs([visitor.visit(op.graph, j_inputs(op))]), found, visitor.late
 
 
 def identify_rules(op: ops.J) -> ops.J:
@@ -88,6 +90,7 @@ class _Visitor:
     def __init__(self, change: Callable[[ops.Custom, KGraph], Op], *, inline: bool = False) -> None:
         self._change, self._inline, self._activity = change, inline, Activity()
         self._changed: dict[tuple[ops.Custom, Flags], Op] = {}
+        self.late: list[LateRuleError] = []
 
     def visit(self, graph: Graph, inputs: Flags) -> Graph:
         if ops.Custom not in graph.features:
@@ -105,7 +108,7 @@ class _Visitor:
                     flags = self._activity.in_loop(op, flags)
                 _, operands = op.split_index(flags)
                 op = op.with_graphs([self.visit(inner, tuple(operands)) for inner in op.graphs])
-            elif not active.isdisjoint(node.outputs):
+            elif any(flags) and any(_all_seeds(node)):
                 if (op, flags) not in self._changed:
                     self._changed[op, flags] = self._with_rule(node, op, flags)
                 op = self._changed[op, flags]
@@ -117,6 +120,9 @@ class _Visitor:
     def _with_rule(self, node: Node, op: ops.Custom, active: Flags) -> Op:
         try:
             k = custom_k(node, op, active, _all_seeds(node))
+        except LateRuleError as error:
+            self.late.append(error)
+            return op
         except CompileError:  # That is an error only if a cotangent does arrive.
             return op
         return self._change(dataclasses.replace(op, rule=k, rule_for=active), k)

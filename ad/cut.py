@@ -8,6 +8,7 @@ from anfgrad.ir.analysis.phases import in_phase
 from anfgrad.ir.builder import Builder, memoised
 from anfgrad.ir.errors import CompileError
 from anfgrad.ir.graph import START, Atom, Graph, Node, Op, free_vars, types_of
+from anfgrad.ir.jax_compat import PURE_CALLBACK
 from anfgrad.ir.source import Phase, where
 from anfgrad.ir.types import TOKEN, is_ref
 
@@ -56,7 +57,7 @@ def cut(
 
 def can_recompute(op: Op) -> bool:
     """Whether the values of `op` can be computed again, with nothing kept or seen twice."""
-    if ops.Keep in op.features or "pure_callback" in op.features:
+    if ops.Keep in op.features or PURE_CALLBACK in op.features:
         return False
     return not op.effects or can_silence(op)
 

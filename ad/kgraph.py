@@ -1,13 +1,15 @@
 """K graphs: a function's forward graph, which also returns residuals, and its backward graph."""
 
+import dataclasses
 import enum
 import itertools
+import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from anfgrad.ir import ops
 from anfgrad.ir.builder import Builder
-from anfgrad.ir.graph import Atom, Graph, Node, Var
+from anfgrad.ir.graph import Atom, Graph, Node, Var, selected
 from anfgrad.ir.source import Source
 from anfgrad.ir.types import Type, strong
 
@@ -85,6 +87,24 @@ def assemble(
     return KGraph(
         forward.with_outputs(outputs), over_params(backward), positions, seeds, reached, replay
     )
+
+
+def traced_rule(op: ops.Custom, active: Flags) -> KGraph | None:
+    """The rule that `op` holds, if it serves these operands. Passes may have left fewer active."""
+    k = op.rule
+    if (
+        not isinstance(k, KGraph)
+        or op.rule_for is None
+        or any(map(operator.gt, active, op.rule_for))
+    ):
+        return None
+    reached = unmasked(
+        flow and is_active for flow, is_active in zip(k.reached, active, strict=True)
+    )
+    if reached == k.reached:
+        return k
+    gradients = selected(k.backward.outputs, selected(reached, k.reached))
+    return dataclasses.replace(k, backward=k.backward.with_outputs(gradients), reached=reached)
 
 
 def unmasked(flows: Iterable[object]) -> Flows:

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -17,12 +17,28 @@ from anfgrad.ir import ops
 from anfgrad.ir.errors import CompileError
 from anfgrad.ir.evaluator import bind, zeros
 from anfgrad.ir.families import VIEWS
-from anfgrad.ir.graph import Node, selected, single_node, types_of
+from anfgrad.ir.graph import Atom, Node, Var, is_scalar, selected, single_node, types_of
 from anfgrad.ir.importer import trace
+from anfgrad.ir.jax_compat import is_alive
+from anfgrad.ir.settings import for_our_code, keeping_width
 from anfgrad.ir.source import where
 from anfgrad.ir.types import TOKEN, is_distributed, is_ref, strong
 
 _MOVES_MASKS = VIEWS | {"concatenate", "stack"}
+_FILLS = frozenset({"broadcast_in_dim", "convert_element_type", "pvary"})
+
+
+class LateRuleError(CompileError):
+    """A custom rule had to be traced at its call, and that trace has ended."""
+
+    @classmethod
+    def at(cls, node: Node) -> "LateRuleError":
+        return cls(
+            "this call's custom derivative rule closes over a value of the loop, branch or jitted "
+            "function that holds the call, or batches a result that the function itself does not.",
+            "Pass that value to the custom function as an argument, or make the call outside.",
+            where(node.source),
+        )
 
 
 def leaf_k(node: Node, active: Flags, seeds: Flows) -> KGraph:
@@ -37,7 +53,7 @@ def leaf_k(node: Node, active: Flags, seeds: Flows) -> KGraph:
     if rule and isinstance(op, ops.Prim):
         on_mesh = any(map(is_distributed, (*types, *types_of(node.outputs))))
         if not on_mesh and rule.covers(*types, **op.params):
-            with op.context.manager:
+            with op.context.manager, for_our_code():
                 return _own(node, op, rule, active, seeds)
     return with_mask(_derived(node, active, unmasked(seeds)), node, seeds)
 
@@ -119,26 +135,37 @@ def _derived(node: Node, active: Flags, seeds: Flows) -> KGraph:
         return list(jax.tree.unflatten(structure, residuals)(list(given)))
 
     try:
-        with op.context.manager:
+        with op.context.manager, keeping_width(*output_types):
             first = trace(forward, types_of(node.inputs), f"{op.name}_forward")
+            if any(a.shape != b.shape for a, b in zip(first.output_types, output_types)):
+                raise LateRuleError.at(node)
             types = [*first.output_types[len(seeds) :], *cotangent_types(output_types, seeds)]
             second = trace(backward, types, f"{op.name}_backward")
     except CompileError:
         raise
     except jax.errors.UnexpectedTracerError as error:
-        raise CompileError(
-            "a custom derivative rule closes over a value that is computed in the function being "
-            "differentiated.",
-            "Pass that value to the custom function as an argument.",
-            where(node.source),
-        ) from error
+        raise LateRuleError.at(node) from error
     except Exception as error:
         raise CompileError(
             f"cannot differentiate `{op.name}`: {str(error).strip() or type(error).__name__}",
             "Give it a rule with jax.custom_vjp, or put its operands under jax.lax.stop_gradient.",
             where(node.source),
         ) from error
-    return assemble(first, second, seeds, unmasked(active))
+    held = (array.value for array in (*first.arrays, *second.arrays))
+    if any(isinstance(x, jax.core.Tracer) and not is_alive(x) for x in held):
+        raise LateRuleError.at(node)
+    # `jax.vjp` fills in zeros where it has no cotangent. Passed on, one might meet an infinity.
+    producer = {v: inner for inner in second.nodes for v in inner.outputs}
+    is_real = [not _is_zeros(gradient, producer) for gradient in second.outputs]
+    flags = iter(is_real)
+    reached = unmasked(is_active and next(flags) for is_active in active)
+    return assemble(first, second.with_outputs(selected(second.outputs, is_real)), seeds, reached)
+
+
+def _is_zeros(atom: Atom, producer: Mapping[Var, Node]) -> bool:
+    while isinstance(atom, Var) and atom in producer and producer[atom].op.name in _FILLS:
+        atom = producer[atom].inputs[0]
+    return is_scalar(atom) and bool(atom.scalar == 0)
 
 
 def barrier_k(node: Node, active: Flags, seeds: Flows) -> KGraph:

@@ -3,10 +3,9 @@
 from collections.abc import Callable, Sequence
 
 from jax import lax
-from jax.interpreters.ad import add_jaxvals_p
 
 from anfgrad.ad.kgraph import Flags, Flow, Flows, Joint, KGraph, cotangent_types, grouped
-from anfgrad.ir import ops
+from anfgrad.ir import jax_compat, ops
 from anfgrad.ir.builder import Builder
 from anfgrad.ir.graph import Atom, Graph, Node, Var, free_vars, fresh, live_nodes, types_of
 from anfgrad.ir.importer import apply
@@ -17,7 +16,7 @@ Cotangent = Sequence[Atom]
 
 
 def add_cotangents(builder: Builder, a: Atom, b: Atom, source: Source) -> Atom:
-    return apply(builder, add_jaxvals_p.bind, [a, b], source)
+    return apply(builder, jax_compat.add_cotangents, [a, b], source)
 
 
 def sweep(

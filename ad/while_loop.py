@@ -25,6 +25,7 @@ from anfgrad.ir.evaluator import Stager, zeros
 from anfgrad.ir.graph import Graph, Node, selected, types_of
 from anfgrad.ir.importer import trace
 from anfgrad.ir.lanes import for_backward_pass
+from anfgrad.ir.settings import for_our_code
 from anfgrad.ir.types import TOKEN, nbytes
 
 CHECKPOINTS = 64
@@ -91,11 +92,13 @@ def while_k(d: Subgraphs, node: Node, op: ops.While, active: Flags, seeds: Flows
         tape = _Tape(trips, stride, stored, slots, buffers)
         return selected(_unwind(step, step_back, tape, start), selected(reached, flows))
 
-    first = trace(forward, input_types, "while_forward")
+    with for_our_code():
+        first = trace(forward, input_types, "while_forward")
     residual_types = first.output_types[len(seeds) :]
     assert TOKEN not in residual_types
     types = [*residual_types, *cotangent_types(carry_types, seeds)]
-    return assemble(first, trace(backward, types, "while_backward"), seeds, reached)
+    with for_our_code():
+        return assemble(first, trace(backward, types, "while_backward"), seeds, reached)
 
 
 def _run(graph: Graph, consts: Sequence[Any], rest: Sequence[Any]) -> list[Any]:

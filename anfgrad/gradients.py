@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import PyTreeDef
 
-from anfgrad.ad.custom import with_traced_rules
 from anfgrad.ad.kgraph import cotangent_type
-from anfgrad.compiler.closed import close
+from anfgrad.compiler.closed import Closed, close
+from anfgrad.compiler.differentiable import differentiable
 from anfgrad.compiler.outer_transforms import run_in_place
 from anfgrad.ir import effects, ops
 from anfgrad.ir.carrier import carry
@@ -145,16 +145,25 @@ class _Differentiation:
         arrays = selected(leaves, self.holes)
         self.weights = weights
         self.parameters = [p for p in parameters_of(weights) if is_differentiable(p.type)]
-        self.closed = closed = close(
-            of_varied,
-            [jax.typeof(array) for array in arrays],
-            name_of(fn),
-            also_reading=self.parameters,
+        self._arrays, types = arrays, [jax.typeof(array) for array in arrays]
+        self.closed, self.op, rules = differentiable(
+            lambda: close(of_varied, types, name_of(fn), also_reading=self.parameters), self._j_of
         )
+        # A `J` stays one primitive only if its rules have no effects and close over no tracer.
+        self.is_portable = effects.UNPORTABLE not in self.op.features and all(
+            not rule.effects and not any(isinstance(a.value, jax.core.Tracer) for a in rule.arrays)
+            for k in rules
+            for rule in filter(None, (k.forward, k.backward))
+        )
+
+    def _j_of(self, closed: Closed) -> ops.J:
         graph, captured = closed.lifted
         position = {p: i for i, p in enumerate(closed.touched, start=len(captured))}
         first = len(captured) + len(closed.touched)
-        wrt = (*sorted(position[p] for p in self.parameters), *range(first, first + len(arrays)))
+        wrt = (
+            *sorted(position[p] for p in self.parameters),
+            *range(first, first + len(self._arrays)),
+        )
         self.parameters.sort(key=position.__getitem__)
 
         # The traced leaves of `value` come first among the results.
@@ -166,14 +175,7 @@ class _Differentiation:
         ]
         seeded = tuple(outputs[leaf] for leaf in selected(range(count), self.is_seeded))
         self.seed_types = [cotangent_type(graph.outputs[i].type) for i in seeded]
-        self.op, rules = with_traced_rules(ops.J(graph, wrt, seeded))
-        self._arrays = arrays
-        # Otherwise JAX must see the node's equations, and it cannot be carried as one primitive.
-        self.is_portable = effects.UNPORTABLE not in graph.features and all(
-            not rule.effects and not any(isinstance(a.value, jax.core.Tracer) for a in rule.arrays)
-            for k in rules
-            for rule in filter(None, (k.forward, k.backward))
-        )
+        return ops.J(graph, wrt, seeded)
 
     def run(self, seeds: list[Any] | None) -> tuple[Any, Any, list[Any], list[Any]]:
         """Make the call and its writes, once. Gives `(value, aux, gradients, operands)`."""
@@ -192,7 +194,8 @@ class _Differentiation:
             self.op, gives_outputs=gives_outputs, gives_gradients=seeds is not None
         )
         outputs = op.graph.output_types if op.gives_outputs else ()
-        gradients = [cotangent_type(op.graph.params[i].type) for i in op.wrt if op.gives_gradients]
+        # The gradient by a Python float is weakly typed, as that is.
+        gradients = [op.graph.params[i].type.to_ct_aval() for i in op.wrt if op.gives_gradients]
         inputs = [*operands, *(seeds or ())]
         if not is_tracing() and any(isinstance(x, jax.core.Tracer) for x in inputs):
             raise leaked_tracer()

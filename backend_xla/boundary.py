@@ -23,6 +23,8 @@ class Boundary:
     in_shardings: Sequence[Sharding | None]
     result_types: Sequence[Type]
     out_shardings: Sequence[Sharding | None]
+    # For each result, whether it is an argument that the function returned as it was given.
+    passed_through: Sequence[bool]
     options: dict[str, Any]  # XLA's.
     settings: Hashable  # JAX's.
     mesh: Mesh | None = None  # That of `parallel=`.

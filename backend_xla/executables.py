@@ -15,6 +15,7 @@ from anfgrad.backend_xla.rewrites.cpu_convolutions import scratch_bytes
 from anfgrad.ir import progress
 from anfgrad.ir.evaluator import Evaluator, with_weak_type
 from anfgrad.ir.graph import Graph
+from anfgrad.ir.settings import keeping_width
 from anfgrad.ir.target import Target
 from anfgrad.ir.types import Type
 
@@ -85,4 +86,5 @@ def _lower(spec: ExecutableSpec) -> jax.stages.Lowered:
         in_shardings=spec.in_shardings,
         out_shardings=list(spec.out_shardings),
     )
-    return jitted.lower(*spec.graph.param_types)
+    with keeping_width(*spec.graph.param_types):
+        return jitted.lower(*spec.graph.param_types)

@@ -20,7 +20,7 @@ class Placement:
     default: Sharding | None
     is_on_one_device: bool
     is_planned: bool  # Whether `parallel=` has chosen a sharding for every value.
-    # Several launches need a known place for each value, or XLA's choice would have to be moved.
+    # Splitting needs each intermediate's sharding in advance, or launches would reshard values.
     may_split: bool
 
     @classmethod

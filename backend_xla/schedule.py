@@ -15,13 +15,17 @@ from anfgrad.backend_xla.executables import Executable
 from anfgrad.backend_xla.partition import Part
 from anfgrad.backend_xla.shardings import shard_bytes
 from anfgrad.ir.graph import Atom, Const, Graph, last_reads
-from anfgrad.ir.types import TOKEN, is_ref
+from anfgrad.ir.source import here
+from anfgrad.ir.types import TOKEN, is_array, is_ref, show
 
 
 @dataclass(frozen=True)
 class Launch:
     executable: Executable
     part: Part
+
+
+_is_deleted = operator.methodcaller("is_deleted")
 
 
 def _getter(slots: Sequence[int]) -> Callable[[list[Any]], Sequence[Any]]:
@@ -71,6 +75,10 @@ class Schedule:
             atom for launch in launches for atom in launch.part.inputs[: launch.part.donated]
         }
         self.donated = [i for i, param in enumerate(self.params) if param in given_up]
+        # JAX checks a launch's own inputs, but by then an earlier one may have overwritten state.
+        late = {x for launch in launches[1:] for x in launch.part.inputs if is_array(x.type)}
+        checked = [slot[x] for x in (*self.params, *self.constants) if x in late]
+        self._read_late = _getter(checked) if self.donated and checked else None
 
     @property
     def host_waits(self) -> int:
@@ -90,6 +98,12 @@ class Schedule:
 
     def __call__(self, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
         slots = [*arrays, *self._rest]
+        if self._read_late and any(map(_is_deleted, self._read_late(slots))):
+            type = next(jax.typeof(x) for x in self._read_late(slots) if x.is_deleted())
+            raise RuntimeError(
+                f"{here()}: the step was given a deleted array of type {show(type)}, "
+                "and has not run. If an earlier call donated it, pass that call's result instead."
+            )
         for position, (executable, inputs, written, freed) in enumerate(self._steps):
             if position in self._trims:
                 heap.trim()

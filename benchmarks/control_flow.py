@@ -1,8 +1,8 @@
 """Python control flow against handwritten lax, and loop gradients against Equinox's.
 
 Both loop gradients keep the same number of checkpoints, and learn the trip count at run time.
-Memory is the growth of resident memory in a call, with a fresh process for each trip count. These
-functions have no state to donate.
+Memory is the growth of resident memory in a call, in a fresh process, and is held to the
+checkpoints' own size. These functions have no state to donate.
 """
 
 from collections.abc import Callable
@@ -66,9 +66,10 @@ def gradient_mib(floats: int, trips: int) -> float | None:
     return mebibytes(resident_growth(partial(function, w, jnp.int32(trips))))
 
 
-def memory_target(few: float, many: float) -> Row:
-    """Resident memory moves by a few MiB between processes, so a ratio would be noise."""
-    return target("MiB more for the gradient at 10x the trips", many - few, at_most=8)
+def memory_target(mib: float, floats: int) -> Row:
+    """However many trips there are. Resident memory moves by a few MiB between processes."""
+    checkpoints = CHECKPOINTS * 4 * floats / 2**20
+    return target("MiB for the gradient at 10x the trips", mib, at_most=checkpoints + 8)
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -107,11 +108,8 @@ def main(argv: list[str] | None = None) -> None:
         target("time of gradient / Equinox", against_baseline("gradient"), at_most=1.1),
         target("time of gradient at 10x the trips", growth, at_most=15),
     ]
-    counts = options.trips, 10 * options.trips
-    memory = [in_fresh_process(gradient_mib, options.floats, count) for count in counts]
-    if None not in memory:
-        report.table("memory", [{"trips": n, "working MiB": x} for n, x in zip(counts, memory)])
-        targets.append(memory_target(*memory))
+    if (mib := in_fresh_process(gradient_mib, options.floats, 10 * options.trips)) is not None:
+        targets.append(memory_target(mib, options.floats))
     report.table("targets", targets)
 
 

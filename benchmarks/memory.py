@@ -37,11 +37,11 @@ class Goal(NamedTuple):
 
 GOALS = {
     "gpt": Goal(110, 1.2),
-    "gpt_long": Goal(120, 1.4, (1, 1.5, 2.5)),  # No plan fits in much less than the goal.
+    "gpt_long": Goal(120, 1.4),
     "resnet": Goal(60, 1.2),
     "lstm": Goal(40, 1.4),
 }
-SLOWEST_DRAWN = 3  # Times plain JAX's step. Slower JAX variants would flatten the chart.
+SLOWEST_DRAWN = 3  # Times plain JAX's step. A slower variant is drawn here, at the top edge.
 
 
 def sweep(case: Case, variants: Sequence[str], goal: Goal, rounds: int) -> dict[str, Row]:
@@ -141,10 +141,11 @@ def plot(sweeps: steps.Results, file: Path) -> None:
         ours = sorted(points[variant] for variant in points if variant.startswith("anfgrad"))
         if ours:
             (legend["anfgrad"],) = axes.plot(*zip(*ours), "o-", color="black", zorder=3)
-        for i, (variant, marker) in enumerate(zip(JAX_VARIANTS, cycle("sP^DvXp<*>"))):
-            if variant in points and points[variant][1] <= SLOWEST_DRAWN:
+        for i, (variant, marker) in enumerate(zip(JAX_VARIANTS, cycle("sP^DvXp<*>hd8"))):
+            if variant in points:
+                mib, time = points[variant]
                 label = {"plain": "jax.jit", "checkpoint": "jax.checkpoint"}.get(variant, variant)
-                (legend[label],) = axes.plot(*points[variant], marker, color=f"C{i}")
+                (legend[label],) = axes.plot(mib, min(time, SLOWEST_DRAWN), marker, color=f"C{i}")
         # Most points lie at a small share of plain JAX's memory.
         axes.set(title=name, xlabel="measured working memory (MiB)", xscale="log")
         axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))

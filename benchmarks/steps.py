@@ -3,10 +3,11 @@
   plain          jax.jit of the model as it is written, which is what anfgrad is given too
   fenced         the same, with an optimization barrier after every block
   checkpoint     the same, with jax.checkpoint on every block
+  *_dots         the same, with a policy that saves the results of matmuls with weights
   scan           a scan over stacked layers, where they are alike
   micro_N        N microbatches, accumulated in a scan, where examples do not mix
-  chunked        a long sequence in chunks that are recomputed: attention and logits, or time steps
-  *_checkpoint   one of the last three, with jax.checkpoint on every block as well
+  chunked        a long sequence in 16 or 32 recomputed chunks: attention and logits, or time steps
+  *_checkpoint   one or two of the last three, with jax.checkpoint on every block as well
   torch          eager PyTorch, for gpt, where it is installed
   torch_compile  the same under torch.compile
 

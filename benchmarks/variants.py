@@ -21,8 +21,8 @@ LEARNING_RATE, WEIGHT_DECAY = 1e-3, 1e-4
 OPTIMIZER = optax.adamw(LEARNING_RATE, weight_decay=WEIGHT_DECAY)
 # Without this, JAX 0.10 on a CPU removes barriers, and so merges any recomputation away.
 KEEP_BARRIERS = {"xla_disable_hlo_passes": "cse_barrier_expander"}
+SAVE_MATMULS = jax.checkpoint_policies.dots_with_no_batch_dims_saveable
 DONATED = (0, 1)
-CHUNKS = 16
 LONG_SEQUENCE = 1024  # Nobody cuts a shorter one into chunks.
 
 Step = Callable[..., tuple[Any, Any, jax.Array]]
@@ -32,27 +32,32 @@ def fenced(block: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args: jax.lax.optimization_barrier(block(*args))
 
 
+def in_scan(block: Callable[..., Any]) -> Callable[..., Any]:
+    """Within a scan, a checkpoint needs no barrier to keep its recomputation from being merged."""
+    return jax.checkpoint(block, prevent_cse=False)
+
+
 class Variant(NamedTuple):
     """What is done by hand to a step under `jax.jit`."""
 
     wrap: Callable[..., Any] = plain  # Around every block of the model.
     scan: bool = False
     microbatches: int = 1
-    chunked: bool = False
+    chunks: int | None = None
 
     def applies(self, case: Case) -> bool:
         """Whether this computes the same step, and differs from a simpler variant."""
         options = case.options()
         if self.scan and _like_layers(options) < 2:
             return False
-        if self.chunked and (options.get("length", 0) < LONG_SEQUENCE or options.get("attention")):
+        if self.chunks and (options.get("length", 0) < LONG_SEQUENCE or options.get("attention")):
             return False
         if self.microbatches > 1:
             return case.name in BATCH_AXIS and options["batch"] % self.microbatches == 0
         return True
 
     def rewritten(self, case: Case) -> Case:
-        chunks = math.gcd(CHUNKS, case.options()["length"]) if self.chunked else None
+        chunks = self.chunks and math.gcd(self.chunks, case.options()["length"])
         return case.changed(scan=self.scan, chunks=chunks)
 
 
@@ -67,13 +72,16 @@ JAX_VARIANTS = {
     "plain": Variant(),
     "fenced": Variant(fenced),
     "checkpoint": Variant(jax.checkpoint),
+    "checkpoint_dots": Variant(partial(jax.checkpoint, policy=SAVE_MATMULS)),
     "scan": Variant(scan=True),
-    "scan_checkpoint": Variant(partial(jax.checkpoint, prevent_cse=False), scan=True),
+    "scan_checkpoint": Variant(in_scan, scan=True),
     "micro_4": Variant(fenced, microbatches=4),
     "micro_8": Variant(fenced, microbatches=8),
     "micro_8_checkpoint": Variant(jax.checkpoint, microbatches=8),
-    "chunked": Variant(fenced, chunked=True),
-    "chunked_checkpoint": Variant(jax.checkpoint, chunked=True),
+    "chunked": Variant(fenced, chunks=16),
+    "chunked_32": Variant(chunks=32),
+    "chunked_checkpoint": Variant(jax.checkpoint, chunks=16),
+    "chunked_scan_checkpoint": Variant(in_scan, scan=True, chunks=32),
 }
 
 
@@ -174,6 +182,8 @@ class JaxTrainer:
 
 def jax_trainer(case: Case, name: str) -> JaxTrainer:
     variant = JAX_VARIANTS[name]
+    if variant.wrap is in_scan and "blocks" in case.options():
+        variant = variant._replace(wrap=jax.checkpoint)  # Some of its blocks are outside any scan.
     workload = variant.rewritten(case).build()
     step = jax_step(workload.loss, variant, batch_axis=BATCH_AXIS.get(case.name, 0))
     return JaxTrainer(step, arguments(workload))

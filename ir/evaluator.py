@@ -13,6 +13,7 @@ from jax.extend import source_info_util
 from anfgrad.ir import effects, jax_compat, ops
 from anfgrad.ir.carrier import carry, without_tokens
 from anfgrad.ir.graph import Atom, Const, Graph, Node, last_reads, types_of
+from anfgrad.ir.settings import keeping_width
 from anfgrad.ir.source import SourceInfo
 from anfgrad.ir.types import Type, is_distributed, stacked
 
@@ -36,7 +37,8 @@ def with_weak_type(value: Any, type: Type) -> Any:
     """Passes ignore weakness, so a graph's results get theirs back as they leave it."""
     if value is None or jax.typeof(value).weak_type == type.weak_type:
         return value
-    return jax_compat.with_weakness(value, type.weak_type)
+    with keeping_width(type):
+        return jax_compat.with_weakness(value, type.weak_type)
 
 
 class Evaluator:
@@ -53,7 +55,10 @@ class Evaluator:
         for i, node in enumerate(graph.nodes):
             source = node.source or SourceInfo()
             names = name_stack + source.jax_name_stack
-            with source_info_util.user_context(source.traceback, name_stack=names):
+            with (
+                source_info_util.user_context(source.traceback, name_stack=names),
+                keeping_width(*types_of(node.inputs + node.outputs)),
+            ):
                 results = self.apply(node, read(node.inputs))
             # A token is a node's last output, where JAX's own function gives nothing for it.
             results += [None] * (len(node.outputs) - len(results))

@@ -1,7 +1,6 @@
 """Jaxprs to graphs. Calls, branches and loops become our nodes, and the rest stay primitives."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
@@ -9,7 +8,6 @@ import jax
 from jax import ad_checkpoint, lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxpr_as_fun
 from jax.extend.core import Var as JaxVar
-from jax.sharding import AbstractMesh
 
 from anfgrad.ir import effects, jax_compat, ops
 from anfgrad.ir.builder import Builder, rewrite
@@ -17,6 +15,7 @@ from anfgrad.ir.carrier import carrier_p, with_tokens, without_tokens
 from anfgrad.ir.graph import START, Atom, Const, Graph, Node, Op, Var, fresh, types_of
 from anfgrad.ir.lanes import plain_loop
 from anfgrad.ir.limits import check_limits
+from anfgrad.ir.settings import cached_by_settings, for_our_code, keeping_width
 from anfgrad.ir.source import Source, SourceInfo, is_users_file
 from anfgrad.ir.types import TOKEN, Type
 
@@ -40,7 +39,8 @@ def trace(
         return without_tokens(results)
 
     on_arrays.__name__ = on_arrays.__qualname__ = name
-    jaxpr = jax.make_jaxpr(on_arrays)(*(type for type in types if type is not TOKEN))
+    with keeping_width(*types):
+        jaxpr = jax.make_jaxpr(on_arrays)(*(type for type in types if type is not TOKEN))
     if within_limits:
         check_limits(jaxpr)
     params = fresh(types)
@@ -55,15 +55,13 @@ def apply(
     builder: Builder, fn: Callable[..., Any], args: Sequence[Atom], source: Source, *static: Any
 ) -> Atom:
     """Emit `fn(*args, *static)`: array code with one result, traced once for each signature."""
-    graph = _snippet(fn, types_of(args), static, jax.sharding.get_abstract_mesh())
-    return builder.inline(graph, args, source)[0]
+    return builder.inline(_snippet(fn, types_of(args), static), args, source)[0]
 
 
-@functools.lru_cache(maxsize=4096)
-def _snippet(
-    fn: Callable[..., Any], types: Sequence[Type], static: Sequence[Any], mesh: AbstractMesh
-) -> Graph:
-    return trace(lambda *args: [fn(*args, *static)], types)
+@cached_by_settings(4096)
+def _snippet(fn: Callable[..., Any], types: Sequence[Type], static: Sequence[Any]) -> Graph:
+    with for_our_code(*static):
+        return trace(lambda *args: [fn(*args, *static)], types)
 
 
 def inline_custom(builder: Builder, node: Node) -> Sequence[Atom]:
@@ -97,9 +95,8 @@ class _Importer:
         self.token = token
         self.policy = policy  # That of the nearest `jax.checkpoint`.
         self.caller = caller  # Within a library's function, the source of the user's call of it.
-        self.writes: dict[
-            ops.State, Atom
-        ] = {}  # The Parameter writes that `token` does not cover yet.
+        # The Parameter writes that `token` does not cover yet.
+        self.writes: dict[ops.State, Atom] = {}
 
     def run(self, program: Jaxpr | ClosedJaxpr, args: Sequence[Atom]) -> list[Atom]:
         jaxpr, consts = jax_compat.opened(program)
@@ -226,7 +223,9 @@ class _Importer:
         body = self.subgraph(body_jaxpr, eqn, "body")
         if test.outputs[0].type.shape or test.effects:
             # On a carry that is not its own, a lane might hang or fail a check.
-            is_total = not body.effects and body.features.isdisjoint((ops.While, "pure_callback"))
+            is_total = not body.effects and body.features.isdisjoint(
+                (ops.While, jax_compat.PURE_CALLBACK)
+            )
 
             def loop(*args: Any) -> Sequence[Any]:
                 return plain_loop(
@@ -236,7 +235,8 @@ class _Importer:
                     may_borrow=is_total,
                 )
 
-            return self.run(jax.make_jaxpr(loop)(*types_of(inputs)), inputs)
+            with for_our_code(*types_of(inputs)):
+                return self.run(jax.make_jaxpr(loop)(*types_of(inputs)), inputs)
         unread = fresh(types_of(inputs[:consts]))
         test_params = (
             *test.params[:test_consts],

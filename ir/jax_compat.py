@@ -4,6 +4,7 @@
 parameters of array primitives are the exception: each rule reads its own, and is tested by value.
 """
 
+import contextlib
 import functools
 import operator
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -12,12 +13,21 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import api_util, lax
 from jax.experimental import io_callback
-from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive, find_top_trace, get_opaque_trace_state
+from jax.extend import linear_util
+from jax.extend.core import (
+    ClosedJaxpr,
+    Jaxpr,
+    Primitive,
+    find_top_trace,
+    get_opaque_trace_state,
+    set_current_trace,
+    take_current_trace,
+)
 from jax.extend.random import threefry2x32_p
 from jax.extend.source_info_util import NameStack
-from jax.interpreters.ad import zeros_like_aval
+from jax.interpreters.ad import add_jaxvals_p, zeros_like_aval
 
 # JAX does not export these classes.
 Traceback: TypeAlias = Any
@@ -42,8 +52,72 @@ def current_trace() -> object:
     return get_opaque_trace_state()
 
 
+class TraceContext:
+    """Stands for one value of all the settings that `jax.jit` keys its traces on."""
+
+    def __init__(self, _: object) -> None:
+        self.values = dict(jax.config.values)  # For messages. User contexts are not among them.
+
+
+# JAX does not export that key, but its memoiser adds it to any other.
+_MEMOISED = linear_util.wrap_init(
+    _nothing := lambda: None, debug_info=api_util.debug_info("anfgrad", _nothing, (), {})
+)
+trace_context: Callable[[], TraceContext] = functools.partial(
+    linear_util.cache(TraceContext), _MEMOISED
+)
+
+
+def is_alive(tracer: jax.core.Tracer) -> bool:
+    """Whether the tracer's own trace is the running one, or encloses it."""
+    trace = find_top_trace(())
+    while trace is not None and getattr(trace, "intercepted", trace) is not tracer._trace:
+        trace = getattr(trace, "parent_trace", None)
+    return trace is not None
+
+
+@contextlib.contextmanager
+def intercepting_custom_calls(
+    is_wanted: Callable[[], bool], handle: Callable[..., Sequence[jax.Array]]
+) -> Iterator[None]:
+    """In the running trace, `handle(call, operands)` takes the place of each wanted custom call.
+
+    `call(*operands)` makes the original one, in any trace, and may be used once.
+    """
+    with take_current_trace() as trace, set_current_trace(_Interceptor(trace, is_wanted, handle)):
+        yield
+
+
+class _Interceptor:
+    """JAX hands a custom call to a method of the trace, with its operands last."""
+
+    def __init__(
+        self, trace: Any, is_wanted: Callable[[], bool], handle: Callable[..., Any]
+    ) -> None:
+        self.intercepted, self._is_wanted, self._handle = trace, is_wanted, handle
+
+    def __getattr__(self, name: str) -> Any:
+        is_custom = name in ("process_custom_jvp_call", "process_custom_vjp_call")
+        if is_custom and self._is_wanted():
+            return functools.partial(self._intercept, name)
+        return getattr(self.intercepted, name)
+
+    def _intercept(self, method: str, *arguments: Any, **options: Any) -> Any:
+        def call(*operands: jax.Array) -> Any:
+            with take_current_trace() as trace:
+                return list(getattr(trace, method)(*arguments[:-1], operands, **options))
+
+        with set_current_trace(self.intercepted):
+            return self._handle(call, arguments[-1])
+
+
 # For the call path, where `jax.typeof` would be too slow.
 type_and_placement = operator.attrgetter("aval", "sharding", "committed")
+
+
+def add_cotangents(a: jax.Array, b: jax.Array) -> jax.Array:
+    """The `add_any` primitive, which tells a sum of cotangents from the user's own `add`."""
+    return add_jaxvals_p.bind(a, b)  # type: ignore[no-any-return]
 
 
 def zeros_of(type: Any) -> jax.Array:
@@ -54,11 +128,12 @@ def zeros_of(type: Any) -> jax.Array:
 # Equations and their programs.
 
 JIT, CLOSED_CALL, CHECKPOINT = "jit", "closed_call", "remat2"
+SHARD_MAP, PURE_CALLBACK = "shard_map", "pure_callback"
 CUSTOM_JVP, CUSTOM_VJP = "custom_jvp_call", "custom_vjp_call"
 # These stay opaque in our IR, though each holds a program that may have loops and barriers.
-WITH_A_PROGRAM = frozenset({CHECKPOINT, "shard_map", "custom_linear_solve", "call_hi_primitive"})
+WITH_A_PROGRAM = frozenset({CHECKPOINT, SHARD_MAP, "custom_linear_solve", "call_hi_primitive"})
 DEBUG_CALLBACKS = frozenset({"debug_print", "debug_callback"})
-CALLBACKS = DEBUG_CALLBACKS | {"io_callback", "pure_callback"}
+CALLBACKS = DEBUG_CALLBACKS | {"io_callback", PURE_CALLBACK}
 # These give another result on every run, though JAX lists no effect for them.
 UNREPEATABLE = frozenset({"rng_uniform"})
 

@@ -10,6 +10,7 @@ from anfgrad.ir import jax_compat, ops
 from anfgrad.ir.errors import InvalidGraphError
 from anfgrad.ir.graph import Atom, Const, Graph, Node, types_of
 from anfgrad.ir.printer import variable_names
+from anfgrad.ir.settings import keeping_width
 from anfgrad.ir.source import where
 from anfgrad.ir.types import TOKEN, Type, interchangeable, is_array, is_distributed, show, stacked
 
@@ -131,11 +132,11 @@ def _signatures(node: Node) -> list[Signature]:
 
 def _can_infer(op: ops.Prim, inputs: Sequence[Type]) -> bool:
     """JAX can type an equation alone unless it leans on an enclosing axis or ref."""
-    if op.name == "shard_map":  # It has no typing rule outside a trace.
+    if op.name == jax_compat.SHARD_MAP:  # It has no typing rule outside a trace.
         return False
     return len(op.features) == 1 and all(is_array(t) and not is_distributed(t) for t in inputs)
 
 
 def _infer(op: ops.Prim, inputs: Sequence[Type]) -> Sequence[Type]:
-    with op.context.manager:
+    with op.context.manager, keeping_width(op, *inputs):
         return jax_compat.result_types(op.primitive, op.params, inputs)

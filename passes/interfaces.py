@@ -11,9 +11,9 @@ from anfgrad.ir import ops
 from anfgrad.ir.builder import Builder, map_graphs, memoised, specialise
 from anfgrad.ir.graph import Atom, Graph, Node, Op, is_scalar, selected
 
-Flags = list[bool]
+Kept = list[bool]
 # A narrower op, and which of the old inputs and outputs it has.
-Narrowed = tuple[Op, Flags, Flags]
+Narrowed = tuple[Op, Kept, Kept]
 _NARROWABLE = frozenset({ops.Call, ops.Cond, ops.Scan, ops.While, ops.Fence})
 
 
@@ -109,15 +109,15 @@ def _narrower(node: Node, narrowed: Narrowed) -> Node:
     )
 
 
-def _narrow(op: Op, used: Flags, inner: Callable[[Graph], Graph]) -> Narrowed:
+def _narrow(op: Op, used: Kept, inner: Callable[[Graph], Graph]) -> Narrowed:
     def giving(graph: Graph, flags: Sequence[bool]) -> Graph:
         return inner(graph if all(flags) else graph.with_outputs(selected(graph.outputs, flags)))
 
-    def needed(graphs: Sequence[Graph]) -> Flags:
+    def needed(graphs: Sequence[Graph]) -> Kept:
         each = [[param in graph.reads for param in graph.params] for graph in graphs]
         return [any(flags) for flags in zip(*each, strict=True)]
 
-    def taking(graphs: Sequence[Graph], flags: Flags) -> Op:
+    def taking(graphs: Sequence[Graph], flags: Kept) -> Op:
         return op.with_graphs(
             [g if all(flags) else g.with_params(selected(g.params, flags)) for g in graphs]
         )

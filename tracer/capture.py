@@ -14,6 +14,7 @@ from anfgrad.ir.limits import FOR_NESTING
 from anfgrad.ir.source import here, is_users_file
 from anfgrad.ir.types import TOKEN, Type
 from anfgrad.tracer.context import capturing
+from anfgrad.tracer.custom_rules import watching_custom_calls
 from anfgrad.tracer.leaves import Template, traced_flags
 from anfgrad.tracer.objects import instance_fields
 
@@ -30,7 +31,7 @@ def capture(
     templates, is_outermost = [], not is_tracing()
 
     def flat(*args: Any) -> list[Any]:
-        with capturing():
+        with capturing(), watching_custom_calls():
             leaves, structure = jax.tree.flatten(fn(*args[:-1]))
         if only_tracers:
             holes = [isinstance(leaf, jax.core.Tracer) for leaf in leaves]

@@ -1,21 +1,8 @@
-"""The JAX state around a call that decides what tracing it would give."""
+"""Whether one of our own transforms is running the current code."""
 
 import contextlib
 import contextvars
-from collections.abc import Hashable, Iterator
-
-import jax
-
-_SETTINGS = (
-    jax.enable_x64,
-    jax.default_matmul_precision,
-    jax.default_device,
-    jax.default_prng_impl,
-    jax.threefry_partitionable,
-    jax.numpy_dtype_promotion,
-    jax.numpy_rank_promotion,
-)
-
+from collections.abc import Iterator
 
 _is_capturing = contextvars.ContextVar("is_capturing", default=False)
 
@@ -32,11 +19,3 @@ def capturing() -> Iterator[None]:
         yield
     finally:
         _is_capturing.reset(token)
-
-
-def named_settings() -> dict[str, object]:
-    return {"mesh": jax.sharding.get_abstract_mesh(), **{s.name: s.value for s in _SETTINGS}}
-
-
-def settings() -> Hashable:
-    return (jax.sharding.get_abstract_mesh(), *[setting.value for setting in _SETTINGS])

@@ -39,7 +39,7 @@ class Storage:
         self.is_shared = True
 
     def replace(self, array: jax.Array) -> None:
-        self.array, self.is_shared = array, True
+        self.array, self.is_shared = array, False
 
 
 def _operator(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
@@ -161,7 +161,8 @@ class Parameter(metaclass=_PointsAtValue):
         self._require_run_time()
         if array.committed or self.placement:
             array = jax.device_put(array, self.placement or self.storage.array.sharding)
-        run_exclusively((self,), self.storage.replace, array)
+        # With a buffer of its own, it outlives the donation of what it was given.
+        run_exclusively((self,), self.storage.replace, jnp.copy(array))
 
     def move(self, sharding: jax.sharding.Sharding) -> None:
         """Keep the value, and every later one, with this sharding."""

@@ -10,9 +10,9 @@ from jax.tree_util import PyTreeDef
 from anfgrad.ir.errors import CompileError, refuse
 from anfgrad.ir.graph import selected
 from anfgrad.ir.jax_compat import type_and_placement
+from anfgrad.ir.settings import settings
 from anfgrad.ir.source import here
 from anfgrad.ir.types import Type
-from anfgrad.tracer.context import settings
 from anfgrad.tracer.functions import argument_names, positional_names
 from anfgrad.tracer.leaves import Template, broadcast_prefix, exact_key, traced_flags
 from anfgrad.tracer.parameter import Parameter

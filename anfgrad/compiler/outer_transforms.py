@@ -5,7 +5,6 @@ Under a JAX transform, a node is expanded in place, as far as the graph that sti
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -23,6 +22,7 @@ from anfgrad.ir.carrier import carrier_p, carry, types_of_values, with_tokens, w
 from anfgrad.ir.errors import refuse
 from anfgrad.ir.evaluator import Evaluator, with_weak_type
 from anfgrad.ir.graph import Graph, Op, selected, single_node
+from anfgrad.ir.settings import cached_by_settings
 from anfgrad.ir.types import TOKEN, Type, is_differentiable, stacked
 
 Types = tuple[Type, ...]
@@ -43,7 +43,7 @@ def run_in_place(op: Op, values: Sequence[Any], outputs: Sequence[Type]) -> list
     return _evaluate(_expanded(op, types_of_values(values), outputs), values, outputs)
 
 
-@functools.lru_cache(maxsize=CACHED_NODES)
+@cached_by_settings(CACHED_NODES)
 def _as_function(op: Op, inputs: Types, outputs: Types) -> Callable[..., list[Any]]:
     graph = _expanded(op, inputs, outputs)
 
@@ -128,7 +128,7 @@ def _batch(
     return without_tokens(carry(batched, values, types)), [0] * count
 
 
-@functools.lru_cache(maxsize=CACHED_NODES)
+@cached_by_settings(CACHED_NODES)
 def _batched(
     op: Op, inputs: Types, outputs: Types, axes: tuple[int | None, ...], length: int, types: Types
 ) -> tuple[Op, Sequence[Type]]:

@@ -160,7 +160,8 @@ def _narrow_down(attempts: Attempts) -> Program | None:
     limit, fixed, share = int(attempts.room.limit), attempts.room.fixed_bytes, attempts.room.share
     allowance: float = max(limit - fixed, 0)
     fitting, enough = None, 0.0
-    too_much, unreached = math.inf, 0.0  # The least that was over, and that plan's seconds.
+    # The modelled peak of the smallest plan that exceeded the limit, and its estimated time.
+    too_much, unreached = math.inf, 0.0
 
     def may_gain(fitting: Program, allowance: float) -> bool:
         """Planning costs far less than compiling, so the plan is costed first."""

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import jax
 from jax.tree_util import PyTreeDef
 
+from anfgrad.ir.settings import settings
 from anfgrad.ir.source import here
 from anfgrad.ir.types import Type, show
-from anfgrad.tracer.context import named_settings
 from anfgrad.tracer.functions import argument_names
 from anfgrad.tracer.guards.guard import Location, is_plain
 from anfgrad.tracer.leaves import exact_key, is_array
@@ -45,7 +45,7 @@ class Signature:
     """What picked a program, without the arrays of the call."""
 
     def __init__(self, arguments: Arguments) -> None:
-        self.structure, self.settings = arguments.structure, named_settings()
+        self.structure, self.settings = arguments.structure, settings()
         order = {parameter: i for i, parameter in enumerate(arguments.parameters)}
         holes = arguments.holes or [True] * len(arguments.leaves)
         self.leaves = [self._leaf(*pair, order) for pair in zip(arguments.leaves, holes)]
@@ -89,10 +89,11 @@ def of_arguments(
             forms = [_call_form(*form) for form in zip(counts, (old_keys, keys), strict=True)]
             return [Change(f"it was called with {forms[0]}, and now with {forms[1]}")]
         changes = [
-            Change(f"the setting {name} changed from {_brief(was)} to {_brief(new.settings[name])}")
-            for name, was in old.settings.items()
-            if was != new.settings[name]
+            Change(f"the setting {name} changed from {_brief(was)} to {_brief(now)}")
+            for name, was, now in new.settings.changes_since(old.settings)
         ]
+        if not changes and old.settings != new.settings:
+            changes = [Change("a JAX context changed, such as one from jax.make_user_context")]
         for parts in zip(
             (*names, *keys),
             (*args, *(kwargs[key] for key in keys)),

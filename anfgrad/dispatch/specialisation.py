@@ -1,6 +1,7 @@
 """A compiled function at one signature: its trace, its program, and how a call reaches that."""
 
 import contextlib
+import functools
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -14,10 +15,13 @@ from anfgrad.backend_xla.boundary import Boundary
 from anfgrad.backend_xla.executables import ExecutableCache
 from anfgrad.backend_xla.shardings import committed_sharding
 from anfgrad.compiler.closed import close
+from anfgrad.compiler.differentiable import by_every_input, differentiable
 from anfgrad.compiler.options import Options
 from anfgrad.compiler.stages import Stage
 from anfgrad.ir.errors import leaked_tracer, refuse
 from anfgrad.ir.importer import constrain
+from anfgrad.ir.jax_compat import is_tracing
+from anfgrad.ir.settings import settings
 from anfgrad.ir.types import TOKEN
 from anfgrad.passes.parallel.sharding_plan import read_spec
 from anfgrad.report import Report
@@ -25,11 +29,10 @@ from anfgrad.runtime.execution import Execution
 from anfgrad.runtime.mesh_arguments import MeshArguments
 from anfgrad.runtime.mesh_execution import MeshExecution
 from anfgrad.runtime.placing import check_named_meshes, on_target
-from anfgrad.tracer.context import settings
 from anfgrad.tracer.functions import name_of
 from anfgrad.tracer.guards import reads
 from anfgrad.tracer.leaves import Template, broadcast_prefix
-from anfgrad.tracer.nnx.calls import Copies, Outcome
+from anfgrad.tracer.nnx.calls import Copies, Outcome, held_by_objects
 from anfgrad.tracer.parameter import Parameter, Storage
 from anfgrad.tracer.signature import Arguments, ArgumentSet
 
@@ -63,8 +66,11 @@ class Specialisation:
 
         start = time.perf_counter()
         parallel = options.parallel
+        traced = functools.partial(
+            close, of_arrays, arguments.types, name_of(fn), only_tracers=False
+        )
         with jax.set_mesh(parallel.auto_mesh) if parallel else contextlib.nullcontext():
-            closed = close(of_arrays, arguments.types, name_of(fn), only_tracers=False)
+            closed = differentiable(traced, by_every_input).closed if is_tracing() else traced()
         self._closed = closed
         self._capture = Stage("capture", time.perf_counter() - start, closed.captured)
         known = reads.active.reads.parameters if reads.active.reads else set()
@@ -189,6 +195,7 @@ class Specialisation:
                 *[None] * len(written),
                 *(self._as_sharding(asked_out[i]) for i in closed.result.holes),
             ],
+            passed_through=self._passed_through(arguments),
             options=dict(self._options.compiler_options or {}),
             settings=settings(),
         )
@@ -197,6 +204,27 @@ class Specialisation:
         if parallel is None:
             check_named_meshes(closed.graph, boundary)
         return boundary
+
+    def _passed_through(self, arguments: Arguments) -> list[bool]:
+        """Only a JAX array that the function returns untouched may come back as itself.
+
+        State that is written owns its buffer, and so does the copy of a NumPy array, whose memory
+        JAX may have borrowed.
+        """
+        closed, result = self._closed, self._closed.result
+        params, outputs = closed.graph.params, closed.graph.outputs
+        own = dict(zip(closed.touched, params))
+        on_device = {*own.values()}.union(
+            x
+            for x, array in zip(params[len(own) :], arguments.arrays)
+            if hasattr(array, "sharding")
+        )
+        in_objects = held_by_objects(result.structure)
+        returned = zip(result.holes, outputs[len(closed.written) :])
+        return [
+            *(y is own[parameter] for parameter, y in zip(closed.written, outputs)),
+            *(y in on_device and leaf not in in_objects for leaf, y in returned),
+        ]
 
     def _as_sharding(self, given: Sharding | jax.P | None) -> Sharding | None:
         if not isinstance(given, jax.P):

@@ -16,7 +16,7 @@ from anfgrad.report import page, sections, text
 from anfgrad.report.chart import Panel, chart
 from anfgrad.report.residuals import Residuals
 from anfgrad.report.roles import argument_roles
-from anfgrad.report.timeline import PARTS, Moment, timeline
+from anfgrad.report.timeline import KINDS, Moment, timeline
 
 # The most lines of each stage's IR that a page holds. A notebook stores its outputs in its file.
 _IR_LINES_IN_A_FILE, _IR_LINES_IN_A_NOTEBOOK = 3000, 150
@@ -60,7 +60,7 @@ class Report:
     @property
     def memory(self) -> dict[str, int]:
         """The bytes of each kind that are live at the peak. They add up to `peak_bytes`."""
-        return {part: self._peak.parts[part] for part in PARTS}
+        return {kind: self._peak.by_kind[kind] for kind in KINDS}
 
     def ir(self, stage: str | Stage = "validate") -> str:
         """The graph after a stage: one of `stages`, its name, or the name of its group."""
@@ -102,7 +102,7 @@ class Report:
 
     @functools.cached_property
     def _peak(self) -> Moment:
-        return max(self._moments, key=lambda moment: moment.parts.total())
+        return max(self._moments, key=lambda moment: moment.by_kind.total())
 
     @property
     def _headline(self) -> str:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from anfgrad.compiler.budget import show_bytes
-from anfgrad.report.timeline import PARTS, Moment
+from anfgrad.report.timeline import KINDS, Moment
 
 _WIDTH, _HEIGHT = 880, 270
 _LEFT, _RIGHT, _TOP, _BOTTOM = 72, 10, 28, 26
@@ -19,7 +19,7 @@ class Panel(NamedTuple):
 
     @property
     def peak(self) -> int:
-        return max(moment.parts.total() for moment in self.moments)
+        return max(moment.by_kind.total() for moment in self.moments)
 
     @property
     def seconds(self) -> float:
@@ -37,13 +37,13 @@ def chart(panels: Sequence[Panel], budget: int | None) -> str:
         f"{''.join(_shapes(panel, width, top, longest, budget))}</svg>"
         for panel in panels
     )
-    used = {part for panel in panels for moment in panel.moments for part in moment.parts}
-    legend = "".join(f"<li>{swatch(part)}{part}</li>" for part in PARTS if part in used)
+    used = {kind for panel in panels for moment in panel.moments for kind in moment.by_kind}
+    legend = "".join(f"<li>{swatch(kind)}{kind}</li>" for kind in KINDS if kind in used)
     return f'<div class="panels">{figures}</div><ul class="legend">{legend}</ul>'
 
 
-def swatch(part: str) -> str:
-    return f'<i class="part{PARTS.index(part)}"></i>'
+def swatch(kind: str) -> str:
+    return f'<i class="kind{KINDS.index(kind)}"></i>'
 
 
 def _shapes(
@@ -61,8 +61,8 @@ def _shapes(
     yield f'<text x="{_LEFT}" y="{_HEIGHT - 7}">estimated time \N{RIGHTWARDS ARROW}</text>'
 
     columns = max(1, round((right - _LEFT) * (panel.seconds / longest if longest else 1)))
-    stacks = np.cumsum([[m.parts[part] for part in PARTS] for m in _columns(panel, columns)], 1)
-    for index in reversed(range(len(PARTS))):
+    stacks = np.cumsum([[m.by_kind[kind] for kind in KINDS] for m in _columns(panel, columns)], 1)
+    for index in reversed(range(len(KINDS))):
         heights = [y(size) for size in stacks[:, index].tolist()]
         steps = "".join(
             f"H{_LEFT + x}V{height}"
@@ -71,7 +71,7 @@ def _shapes(
         )
         if (stacks[:, index] > (stacks[:, index - 1] if index else 0)).any():
             outline = f"M{_LEFT} {y(0)}{steps}H{_LEFT + columns}V{y(0)}Z"
-            yield f'<path class="part{index}" d="{outline}"><title>{PARTS[index]}</title></path>'
+            yield f'<path class="kind{index}" d="{outline}"><title>{KINDS[index]}</title></path>'
     if budget and budget <= top:
         level = y(budget)
         yield f'<path class="budget" d="M{_LEFT} {level}H{right}"/>'
@@ -84,6 +84,6 @@ def _columns(panel: Panel, count: int) -> list[Moment]:
     ends = np.cumsum([moment.seconds if panel.seconds else 1 for moment in moments])
     edges = np.searchsorted(ends, np.linspace(0, ends[-1], count + 1)[1:-1]).tolist()
     return [
-        max(moments[first : last + 1], key=lambda moment: moment.parts.total())
+        max(moments[first : last + 1], key=lambda moment: moment.by_kind.total())
         for first, last in zip([0, *edges], [*edges, len(moments) - 1], strict=True)
     ]

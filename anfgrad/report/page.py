@@ -12,7 +12,7 @@ from anfgrad.ir.printer import listing
 from anfgrad.ir.source import where
 from anfgrad.report.chart import swatch
 from anfgrad.report.sections import Line, Section
-from anfgrad.report.timeline import PARTS
+from anfgrad.report.timeline import KINDS
 
 _MOST_ROWS = 200
 _FOLDED_AFTER = 12
@@ -85,7 +85,7 @@ def _section(section: Section, sources: _Sources) -> str:
     for cells, line in section.rows[:_MOST_ROWS]:
         html = [
             f"<td{' class=number' * (align == '>')}>"
-            f"{swatch(cell) if cell in PARTS and not column else ''}{escape(cell)}</td>"
+            f"{swatch(cell) if cell in KINDS and not column else ''}{escape(cell)}</td>"
             for column, (cell, align) in enumerate(zip(cells, section.align, strict=True))
         ]
         link, code = (sources.link(line), escape(line.code.strip())) if line else ("", "")

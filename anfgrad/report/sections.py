@@ -16,7 +16,7 @@ from anfgrad.ir.types import nbytes, show
 from anfgrad.report.advice import JAX_GRAD_ADVICE, jax_gradient_line, largest_tensors
 from anfgrad.report.launches import folded, line_of, shared_graphs, with_singles_joined
 from anfgrad.report.residuals import Residuals
-from anfgrad.report.timeline import PARTS, Moment
+from anfgrad.report.timeline import KINDS, Moment
 from anfgrad.tracer.parameter import Parameter
 
 _RUNS_ON_SCREEN = 7
@@ -75,15 +75,15 @@ def headline(name: str, program: Program, unplanned: Program | None) -> str:
 
 
 def memory(peak: Moment, launches: int, members: dict[str, list[str]]) -> Section:
-    """`members` names the arguments in each part."""
-    total = peak.parts.total()
+    """`members` names the arguments of each kind."""
+    total = peak.by_kind.total()
     rows = [
-        Row((part, show_bytes(size), f"{size / total:.0%}", _named(members.get(part, []))))
-        for part in PARTS
-        if (size := peak.parts[part])
+        Row((kind, show_bytes(size), f"{size / total:.0%}", _named(members.get(kind, []))))
+        for kind in KINDS
+        if (size := peak.by_kind[kind])
     ]
     summary = f"during launch {peak.launch + 1} of {launches}" if launches > 1 else ""
-    return Section("Memory at the peak", summary, rows, "<>><", len(PARTS))
+    return Section("Memory at the peak", summary, rows, "<>><", len(KINDS))
 
 
 def _named(names: Sequence[str]) -> str:

@@ -18,13 +18,13 @@ from anfgrad.report.roles import OTHER, STATE, WEIGHTS
 
 CAPTURED, RESULTS, GRADIENTS = "captured arrays", "results", "gradients"
 ACTIVATIONS, TEMPORARIES = "activations", "temporaries"
-PARTS = (WEIGHTS, STATE, OTHER, CAPTURED, RESULTS, GRADIENTS, ACTIVATIONS, TEMPORARIES)
+KINDS = (WEIGHTS, STATE, OTHER, CAPTURED, RESULTS, GRADIENTS, ACTIVATIONS, TEMPORARIES)
 
 
 class Moment(NamedTuple):
     launch: int
     seconds: float  # How long it lasts, by the cost model.
-    parts: Counter[str]
+    by_kind: Counter[str]
 
 
 class _Scratch(NamedTuple):
@@ -50,8 +50,8 @@ def timeline(program: Program, roles: Sequence[str], residuals: Residuals) -> li
         for step in profiles[graph]:
             used = round(scratch * (step.total / most)) if most else scratch
             kept = round(min(step.kept, used * step.kept / max(step.total, 1)))
-            parts = held + Counter({ACTIVATIONS: kept, TEMPORARIES: used - kept})
-            moments.append(Moment(i, step.seconds, parts))
+            by_kind = held + Counter({ACTIVATIONS: kept, TEMPORARIES: used - kept})
+            moments.append(Moment(i, step.seconds, by_kind))
     return moments
 
 
@@ -60,33 +60,33 @@ def _held_by_launches(
 ) -> Iterator[Counter[str]]:
     """The buffers that are live during each launch, without its scratch space."""
     schedule, graph = program.schedule, program.schedule.graph
-    part_of: dict[Atom, str] = dict.fromkeys(residuals.made_in(graph, Phase.BACKWARD), GRADIENTS)
-    part_of |= dict.fromkeys(residuals.made_in(graph, Phase.RECOMPUTED), ACTIVATIONS)
-    part_of |= dict.fromkeys(residuals.kept(graph), ACTIVATIONS)
-    part_of |= dict.fromkeys(graph.outputs, RESULTS)
-    part_of |= dict.fromkeys(schedule.constants, CAPTURED)
-    part_of |= dict(zip(schedule.params, roles, strict=True))
+    kind_of: dict[Atom, str] = dict.fromkeys(residuals.made_in(graph, Phase.BACKWARD), GRADIENTS)
+    kind_of |= dict.fromkeys(residuals.made_in(graph, Phase.RECOMPUTED), ACTIVATIONS)
+    kind_of |= dict.fromkeys(residuals.kept(graph), ACTIVATIONS)
+    kind_of |= dict.fromkeys(graph.outputs, RESULTS)
+    kind_of |= dict.fromkeys(schedule.constants, CAPTURED)
+    kind_of |= dict(zip(schedule.params, roles, strict=True))
     live: set[Atom] = {*schedule.params, *schedule.constants}
     size = schedule.bytes_on_one_device
     lasting = live.union(graph.outputs)
 
     held: Counter[str] = Counter()
     for atom in live:
-        held[part_of[atom]] += size[atom]
+        held[kind_of[atom]] += size[atom]
     if not schedule.launches:
         yield held
     for launch, freed in zip(schedule.launches, schedule.freed, strict=True):
         part = launch.part
         overwritten = part.inputs[: part.donated]
         for old, new in zip(overwritten, part.outputs, strict=False):
-            held[part_of.get(old, TEMPORARIES)] -= size[old]
+            held[kind_of.get(old, TEMPORARIES)] -= size[old]
             if old in lasting:  # An argument that is updated in place is still what it was.
-                part_of[new] = part_of[old]
+                kind_of[new] = kind_of[old]
         for output in part.outputs:
-            held[part_of.get(output, TEMPORARIES)] += size[output]
+            held[kind_of.get(output, TEMPORARIES)] += size[output]
         yield +held
         for atom in set(freed).difference(overwritten):
-            held[part_of.get(atom, TEMPORARIES)] -= size[atom]
+            held[kind_of.get(atom, TEMPORARIES)] -= size[atom]
 
 
 def _modelled_scratch(graph: Graph, costs: Costs, residuals: Residuals) -> list[_Scratch]:

@@ -19,9 +19,10 @@ from anfgrad.compiler.search import compile_graph
 from anfgrad.ir import ops
 from anfgrad.ir.carrier import carrier_p
 from anfgrad.ir.graph import Op, single_node
+from anfgrad.ir.settings import settings
 from anfgrad.ir.types import TOKEN
 from anfgrad.report.advice import with_budget_advice
-from anfgrad.tracer.context import settings
+from anfgrad.runtime.debugging import is_debugging, run_checked
 
 
 @carrier_p.def_impl
@@ -41,7 +42,8 @@ def _run(*arrays: Any, op: Op, inputs: Types, outputs: Types, anchor: object) ->
     shardings = tuple(map(committed_sharding, arrays))
     with jax.disable_jit(False):
         schedule = _schedule(op, inputs, outputs, shardings, settings())
-        return schedule([jnp.asarray(x) for x in arrays])
+        arrays = tuple(x if isinstance(x, jax.Array) else jnp.asarray(x) for x in arrays)
+        return run_checked(schedule, arrays, lambda _: None) if is_debugging() else schedule(arrays)
 
 
 @functools.lru_cache(maxsize=CACHED_NODES)
@@ -54,7 +56,7 @@ def _schedule(
 ) -> Schedule:
     types = [type for type in outputs if type is not TOKEN]
     donated, unplaced = [False] * len(shardings), [None] * len(types)
-    boundary = Boundary(donated, shardings, types, unplaced, {}, jax_settings)
+    boundary = Boundary(donated, shardings, types, unplaced, [False] * len(types), {}, jax_settings)
     graph = single_node(op, inputs, outputs, None)
     with with_budget_advice():
         schedule = compile_graph(graph, boundary, ExecutableCache(), None).schedule

@@ -12,6 +12,7 @@ from jax.sharding import Sharding
 from anfgrad.backend_xla.absent import is_absent
 from anfgrad.backend_xla.boundary import Boundary
 from anfgrad.backend_xla.executables import ExecutableCache
+from anfgrad.backend_xla.schedule import Schedule
 from anfgrad.backend_xla.targets import target_of
 from anfgrad.compiler.budget import Budget
 from anfgrad.compiler.closed import Closed
@@ -26,10 +27,13 @@ from anfgrad.ir.graph import Graph
 from anfgrad.ir.types import is_array, is_ref
 from anfgrad.report.advice import with_budget_advice
 from anfgrad.report.nan_hunt import hunt_nans
+from anfgrad.runtime.debugging import is_debugging, run_checked
 from anfgrad.runtime.placing import placed
 from anfgrad.runtime.state import StatePlan
 from anfgrad.tracer.parameter import Parameter
 from anfgrad.tracer.signature import Arguments
+
+Run = Callable[[Sequence[Any]], Sequence[Any]]
 
 
 class Execution:
@@ -44,7 +48,7 @@ class Execution:
         )
         self._lock = threading.Lock()
         self._program: Program | None = None
-        self._execute: Callable[[Sequence[Any]], Sequence[Any]] | None = None
+        self._execute: Run | None = None
         self._state = StatePlan.of(closed, None)
         self._held = boundary.in_shardings[: len(closed.touched)]
         self._to_place: list[tuple[int, Sharding | None, bool]] = []
@@ -104,7 +108,9 @@ class Execution:
         ]
         if self.options.is_interpreted:
             interpret = hunt_nans if self.options.find_nans else _interpret
-            self._execute = interpret(self.closed.graph, self.boundary)
+            self._execute = _with_own_results(
+                interpret(self.closed.graph, self.boundary), self.boundary
+            )
             return
         schedule = self.program.schedule
         self._captured = schedule.load()
@@ -127,6 +133,8 @@ class Execution:
 
     def _launch(self, arrays: Sequence[Any]) -> Sequence[Any]:
         assert self._execute is not None
+        if is_debugging() and isinstance(self._execute, Schedule):
+            return run_checked(self._execute, arrays, self._hunt)
         if self._overwritten:
             # Two array objects share a buffer only straight from set-up code, so after the first
             # call the objects alone are compared.
@@ -139,8 +147,19 @@ class Execution:
                         arrays[i] = jnp.copy(arrays[i])
         return self._execute(arrays)
 
+    def _hunt(self, arrays: Sequence[Any]) -> None:
+        hunt_nans(self.closed.graph, self.boundary)(arrays)
 
-def _interpret(graph: Graph, boundary: Boundary) -> Callable[[Sequence[Any]], Sequence[Any]]:
+
+def _with_own_results(run: Run, boundary: Boundary) -> Run:
+    """Run one at a time, many primitives give back their operand's own buffer."""
+    return lambda arrays: [
+        x if is_passed else jnp.copy(x)
+        for x, is_passed in zip(run(arrays), boundary.passed_through, strict=True)
+    ]
+
+
+def _interpret(graph: Graph, boundary: Boundary) -> Run:
     config = Config.of(target_of(boundary.device()))
     optimised = optimise(prepare(graph, config), config).graph
 

@@ -9,9 +9,9 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from anfgrad.ir.errors import refuse
+from anfgrad.ir.settings import settings
 from anfgrad.ir.types import Type
 from anfgrad.parallel import Parallel
-from anfgrad.tracer.context import settings
 from anfgrad.tracer.signature import Arguments, ArgumentSet
 
 

@@ -16,6 +16,7 @@ from anfgrad.backend_xla.targets import target_of
 from anfgrad.ir import ops
 from anfgrad.ir.errors import CompileError, refuse
 from anfgrad.ir.graph import Graph
+from anfgrad.ir.jax_compat import SHARD_MAP
 from anfgrad.ir.source import here, where
 from anfgrad.ir.target import Target
 from anfgrad.ir.types import Type
@@ -47,7 +48,7 @@ def check_named_meshes(graph: Graph, boundary: Boundary) -> None:
     if not jax.sharding.get_abstract_mesh().empty:
         named.append((jax.sharding.get_mesh(), here()))
     for node in (node for inner in graph.walk() for node in inner.nodes):
-        if isinstance(node.op, ops.Prim) and node.op.name in ("sharding_constraint", "shard_map"):
+        if isinstance(node.op, ops.Prim) and node.op.name in ("sharding_constraint", SHARD_MAP):
             params = node.op.params
             mesh = getattr(params.get("sharding"), "mesh", params.get("mesh"))
             named.append((mesh, where(node.source) or here()))

@@ -1,10 +1,11 @@
 """Runs a step that reads and writes Parameters, so that they all end up from one step."""
 
+import functools
 import operator
 import signal
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import jax.numpy as jnp
 from jax import Array
@@ -55,24 +56,35 @@ class StatePlan(NamedTuple):
     ) -> Sequence[Array]:
         """`launch` maps `(*touched, *arrays)` to `(*written, *results)`; this gives the results."""
         call = uninterrupted if self.written else operator.call
-        if self.is_interpreted:  # It compiles as it runs, and writes no buffer in place.
-            with Claim(lambda: touched):
-                return call(self._run, launch, touched, arrays)
-        return run_exclusively(touched, call, self._run, launch, touched, arrays)
+        if not self.is_interpreted:
+            results = run_exclusively(touched, call, self._run, launch, touched, arrays, None)
+            if results is not None:
+                return results
+        # The interpreter and `jnp.copy` may compile, so they must not hold the lock on all state.
+        with Claim(lambda: touched):
+            shared = (i for i in self.overwritten if touched[i].storage.is_shared)
+            copies = {i: jnp.copy(touched[i].value) for i in shared}
+            run = functools.partial(call, self._run, launch, touched, arrays, copies)
+            results = run() if self.is_interpreted else run_exclusively(touched, run)
+        return cast(Sequence[Array], results)
 
     def _run(
         self,
         launch: Callable[[Sequence[Array]], Sequence[Array]],
         touched: Sequence[Parameter],
         arrays: Sequence[Array],
-    ) -> Sequence[Array]:
+        copies: dict[int, Array] | None,
+    ) -> Sequence[Array] | None:
+        """Gives None, without running, if a shared buffer needs a copy and there are no `copies`."""
         storages = list(map(_storage, touched))
         inputs = list(map(_array, storages))
         any_shared = any(map(_is_shared, storages))
         if any_shared:
             for i in (i for i in self.overwritten if storages[i].is_shared):
+                if copies is None:
+                    return None
                 # Its own array stays in place meanwhile, so a failure loses nothing of it.
-                inputs[i] = jnp.copy(touched[i].value)
+                inputs[i] = copies[i] if i in copies else jnp.copy(touched[i].value)
         try:
             outputs = launch([*inputs, *arrays])
         except Exception as error:

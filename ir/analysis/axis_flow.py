@@ -32,8 +32,8 @@ class AxisFlow(NamedTuple):
     kind: Kind = Kind.CARRIED
 
 
-Flows = Iterator[AxisFlow]
-Rule = Callable[..., Flows]  # `(params, the result's shape, *the operands' shapes)`
+AxisFlows = Iterator[AxisFlow]
+Rule = Callable[..., AxisFlows]  # `(params, the result's shape, *the operands' shapes)`
 
 
 def axis_flows(node: Node) -> list[AxisFlow]:
@@ -72,13 +72,13 @@ def _summed(*inputs: int | None) -> AxisFlow:
     return AxisFlow(inputs, None, Kind.SUMMED)
 
 
-def _elementwise(_: Params, out: Shape, *shapes: Shape) -> Flows:
+def _elementwise(_: Params, out: Shape, *shapes: Shape) -> AxisFlows:
     for axis, n in enumerate(out):
         yield AxisFlow(tuple(axis if s and s[axis] == n else None for s in shapes), axis)
 
 
 def _elementwise_but(touched: Callable[[Params, Shape, Shape], Container[int]]) -> Rule:
-    def rule(params: Params, out: Shape, *shapes: Shape) -> Flows:
+    def rule(params: Params, out: Shape, *shapes: Shape) -> AxisFlows:
         axes = touched(params, out, shapes[0])
         return (flow for flow in _elementwise(params, out, *shapes) if flow.output not in axes)
 
@@ -94,7 +94,7 @@ def _padded(params: Params, out: Shape, x: Shape) -> list[int]:
 
 
 def _joined_along(setting: str) -> Rule:
-    def rule(params: Params, out: Shape, *shapes: Shape) -> Flows:
+    def rule(params: Params, out: Shape, *shapes: Shape) -> AxisFlows:
         axis = params[setting]
         yield from (flow for flow in _elementwise(params, out, *shapes) if flow.output != axis)
         yield AxisFlow((axis,) * len(shapes), axis, Kind.MIXED)
@@ -105,7 +105,7 @@ def _joined_along(setting: str) -> Rule:
 def _of_equal_length(is_mixed: Callable[[Params, int], bool] = lambda *_: False) -> Rule:
     """For the axes that are as long in the results as in each operand but the scalars."""
 
-    def rule(params: Params, out: Shape, *shapes: Shape) -> Flows:
+    def rule(params: Params, out: Shape, *shapes: Shape) -> AxisFlows:
         for axis, n in enumerate(out):
             if all(shape[axis] == n for shape in shapes if shape):
                 kind = Kind.MIXED if is_mixed(params, axis) else Kind.CARRIED
@@ -119,50 +119,50 @@ def _is_windowed(params: Params, axis: int) -> bool:
     return max(steps) > 1 or any(params["padding"][axis])
 
 
-def _bitcast(params: Params, out: Shape, x: Shape) -> Flows:
+def _bitcast(params: Params, out: Shape, x: Shape) -> AxisFlows:
     """A change of width adds or removes a last axis."""
     return (AxisFlow((axis,), axis) for axis in range(min(len(out), len(x))))
 
 
-def _random_bits(_: Params, out: Shape, keys: Shape) -> Flows:
+def _random_bits(_: Params, out: Shape, keys: Shape) -> AxisFlows:
     return (AxisFlow((axis if axis < len(keys) else None,), axis) for axis in range(len(out)))
 
 
-def _broadcast(params: Params, out: Shape, x: Shape) -> Flows:
+def _broadcast(params: Params, out: Shape, x: Shape) -> AxisFlows:
     source = {axis: i for i, axis in enumerate(params["broadcast_dimensions"]) if x[i] == out[axis]}
     return (AxisFlow((source.get(axis),), axis) for axis in range(len(out)))
 
 
-def _transpose(params: Params, out: Shape, x: Shape) -> Flows:
+def _transpose(params: Params, out: Shape, x: Shape) -> AxisFlows:
     return (AxisFlow((old,), new) for new, old in enumerate(params["permutation"]))
 
 
-def _reshape(params: Params, out: Shape, x: Shape) -> Flows:
+def _reshape(params: Params, out: Shape, x: Shape) -> AxisFlows:
     """The leading axes of two groups can be cut into the same number of equal parts."""
     for (old, *_), (new, *_) in reshaped_groups(x, out) if params.get("dimensions") is None else ():
         if math.gcd(x[old], out[new]) > 1:
             yield AxisFlow((old,), new, Kind.CARRIED if x[old] == out[new] else Kind.RESHAPED)
 
 
-def _stack(params: Params, out: Shape, *shapes: Shape) -> Flows:
+def _stack(params: Params, out: Shape, *shapes: Shape) -> AxisFlows:
     for axis in range(len(out) - 1):
         yield AxisFlow((axis,) * len(shapes), axis + (axis >= params["axis"]))
 
 
-def _unstack(params: Params, out: Shape, x: Shape) -> Flows:
+def _unstack(params: Params, out: Shape, x: Shape) -> AxisFlows:
     return (AxisFlow((axis + (axis >= params["axis"]),), axis) for axis in range(len(out)))
 
 
-def _reduce(params: Params, out: Shape, x: Shape) -> Flows:
+def _reduce(params: Params, out: Shape, x: Shape) -> AxisFlows:
     return (AxisFlow((old,), new) for new, old in enumerate(other_axes(len(x), params["axes"])))
 
 
-def _sum(params: Params, out: Shape, x: Shape) -> Flows:
+def _sum(params: Params, out: Shape, x: Shape) -> AxisFlows:
     yield from _reduce(params, out, x)
     yield from map(_summed, params["axes"])
 
 
-def _dot(params: Params, out: Shape, lhs: Shape, rhs: Shape) -> Flows:
+def _dot(params: Params, out: Shape, lhs: Shape, rhs: Shape) -> AxisFlows:
     contracted, batch = params["dimension_numbers"]
     kept = [
         *zip(*batch, strict=True),
@@ -173,7 +173,7 @@ def _dot(params: Params, out: Shape, lhs: Shape, rhs: Shape) -> Flows:
     yield from map(_summed, *contracted)
 
 
-def _convolution(params: Params, out: Shape, lhs: Shape, rhs: Shape) -> Flows:
+def _convolution(params: Params, out: Shape, lhs: Shape, rhs: Shape) -> AxisFlows:
     lhs_spec, rhs_spec, out_spec = params["dimension_numbers"]
     if params["batch_group_count"] == 1:
         yield AxisFlow((lhs_spec[0], None), out_spec[0])
@@ -182,7 +182,7 @@ def _convolution(params: Params, out: Shape, lhs: Shape, rhs: Shape) -> Flows:
             yield AxisFlow((None, rhs_spec[0]), out_spec[1])
 
 
-def _gather(params: Params, out: Shape, operand: Shape, indices: Shape) -> Flows:
+def _gather(params: Params, out: Shape, operand: Shape, indices: Shape) -> AxisFlows:
     numbers = params["dimension_numbers"]
     paired = dict(
         zip(numbers.start_indices_batching_dims, numbers.operand_batching_dims, strict=True)
@@ -195,7 +195,7 @@ def _gather(params: Params, out: Shape, operand: Shape, indices: Shape) -> Flows
             yield AxisFlow((old, None), new)
 
 
-def _scatter_add(params: Params, out: Shape, *shapes: Shape) -> Flows:
+def _scatter_add(params: Params, out: Shape, *shapes: Shape) -> AxisFlows:
     """Where the indices are summed over, the operand is one more term, to be counted once."""
     numbers, updates = params["dimension_numbers"], shapes[2]
     update_axes = other_axes(len(updates), numbers.update_window_dims)

@@ -13,6 +13,7 @@ from anfgrad.ir.carrier import carry, types_of_values
 from anfgrad.ir.evaluator import Evaluator, bind
 from anfgrad.ir.graph import Atom, Graph, Node, Var, free_vars, types_of
 from anfgrad.ir.importer import trace
+from anfgrad.ir.settings import for_our_code
 from anfgrad.ir.types import Type
 from anfgrad.passes.chunk.random_bits import bits_in_slice
 from anfgrad.passes.chunk.slicing import sliced_op
@@ -69,7 +70,8 @@ def sliced(
             totals = advance(totals, np.int32(whole), length - whole)
         return [total.astype(v.type.dtype) for total, v in zip(totals, outputs, strict=True)]
 
-    looped = trace(run, types_of(graph.params), BODY_NAME)
+    with for_our_code(*types_of(outputs)):
+        looped = trace(run, types_of(graph.params), BODY_NAME)
     arguments = tuple(stands_for.get(param, param) for param in graph.params)
     return Node(ops.Call(looped), arguments, tuple(outputs), nodes[0].source)
 

@@ -17,8 +17,10 @@ from anfgrad.ir.graph import Node
 def can_draw_in_slices(node: Node) -> bool:
     """Whether a `random_bits` node hashes positions, and each position and result is one word."""
     assert isinstance(node.op, ops.Prim)
+    with node.op.context.manager:
+        hashes_positions = jax_compat.hashes_positions(node.inputs[0].type.dtype)
     return bool(
-        jax_compat.hashes_positions(node.inputs[0].type.dtype)
+        hashes_positions
         and node.op.params["bit_width"] <= 32
         and math.prod(node.op.params["shape"]) < 2**32
     )

@@ -1,6 +1,5 @@
 """The array code of explicit reductions. A partial sum has one leading row for each shard."""
 
-import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,6 +14,7 @@ from anfgrad.ir.evaluator import bind
 from anfgrad.ir.graph import Graph
 from anfgrad.ir.importer import trace
 from anfgrad.ir.products import is_of_matrices, matrix_product
+from anfgrad.ir.settings import cached_by_settings, for_our_code
 from anfgrad.ir.types import Type
 from anfgrad.passes.parallel.sharding_plan import Spec, Strategy, partition_spec
 
@@ -31,7 +31,7 @@ def _on_each_device(
     )
 
 
-@functools.lru_cache(maxsize=1024)
+@cached_by_settings(1024)
 def partial_sum(
     op: ops.Prim, types: tuple[Type, ...], ins: tuple[Spec, ...], out: Spec, strategy: Strategy
 ) -> Graph:
@@ -44,7 +44,10 @@ def partial_sum(
             args = (jnp.where(lax.axis_index(strategy.batch) == 0, args[0], 0), *args[1:])
         return [jax_compat.bind(op.primitive, op.params, args)[0][None]]
 
-    return trace(_on_each_device(local, strategy, ins, [(strategy.batch, *out)]), types, "partial")
+    with for_our_code(op):
+        return trace(
+            _on_each_device(local, strategy, ins, [(strategy.batch, *out)]), types, "partial"
+        )
 
 
 def as_partial(x: Array, shards: int) -> Array:
@@ -52,13 +55,14 @@ def as_partial(x: Array, shards: int) -> Array:
     return jnp.where(is_first, x, jnp.zeros((), x.dtype))
 
 
-@functools.lru_cache(maxsize=1024)
+@cached_by_settings(1024)
 def on_rows(op: ops.Prim, types: tuple[Type, ...]) -> Graph:
     """A linear `op`, on partial sums."""
-    return trace(jax.vmap(lambda *args: bind(op, args)), types, op.name)
+    with for_our_code(op):
+        return trace(jax.vmap(lambda *args: bind(op, args)), types, op.name)
 
 
-@functools.lru_cache(maxsize=1024)
+@cached_by_settings(1024)
 def bucket(types: tuple[Type, ...], specs: tuple[Spec, ...], strategy: Strategy) -> Graph:
     """Partial sums to totals that are stored as `specs`, in one message for each kind."""
     scattered = [

@@ -1,4 +1,4 @@
-"""The ways to run one segment, each with the bytes that it keeps, its peak and its time."""
+"""The options for one segment, each with the bytes that it keeps, its peak and its time."""
 
 import functools
 import math
@@ -12,6 +12,7 @@ from anfgrad.ir.analysis.cost import Costs, total_bytes
 from anfgrad.ir.analysis.memory import MemoryModel
 from anfgrad.ir.graph import Atom, Graph, Node, free_vars, live_nodes
 from anfgrad.ir.importer import without_custom_rules
+from anfgrad.ir.jax_compat import PURE_CALLBACK
 from anfgrad.ir.types import nbytes
 from anfgrad.passes.chunk import chunk
 from anfgrad.passes.recompute.loops import LoopPolicy, loop_policies, with_loop_policy
@@ -53,7 +54,7 @@ class Menus:
         chunk_sizes: tuple[float, ...],
         any_size: bool,
     ) -> list[Estimate]:
-        """With `any_size`, the ways that only trade time for memory are left out."""
+        """With `any_size`, the options that only trade time for memory are left out."""
         found: dict[tuple[object, ...], Estimate] = {}
         for size in sorted(chunk_sizes):  # Of the sizes that make no difference, the least stays.
             for estimate in self._at_size(op, active, seeds, is_last, size, any_size):
@@ -112,7 +113,7 @@ class Menus:
         seen = set()
         for mark in marks:
             # The joint graph depends on the mark only where something cannot be recomputed.
-            is_plain = not graph.effects and graph.features.isdisjoint((ops.Keep, "pure_callback"))
+            is_plain = not graph.effects and graph.features.isdisjoint((ops.Keep, PURE_CALLBACK))
             joint = self._differentiator.joint(
                 graph, active, seeds, ops.Cell() if is_plain else mark, masks_from=0
             )

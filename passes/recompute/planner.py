@@ -1,7 +1,7 @@
 """Plans each `J` to fit an allowance, by putting marks on segments of its forward graph.
 
 The marks then decide how `ad` cuts each segment's K graph. As in Rockmate (Zhao et al., 2023), each
-segment has a menu of ways to run, and a dynamic program over the chain of segments picks from them.
+segment has a menu of options, and a dynamic program over the chain of segments picks from them.
 It sees one gradient at a time, treats it as a chain however its values skip, and never reorders it.
 """
 

@@ -93,13 +93,19 @@ def test_function_closes_over_an_outer_tracer():
     assert ag.compile(slope)(1.0, 4.0) == 8
 
 
-def test_rule_that_closes_over_a_differentiated_value_is_refused():
-    def f(x):
-        y = jnp.sin(x)
-        return with_backward(lambda ct: ct * y)(x)
+def test_rule_is_not_read_again_when_an_operand_turns_out_to_be_constant():
+    scale = [1.0]
+    product = jax.custom_vjp(jnp.multiply)
+    product.defvjp(
+        lambda *xs: (xs[0] * xs[1], xs[::-1]), lambda xs, ct: tuple(scale[0] * ct * x for x in xs)
+    )
 
-    with pytest.raises(ag.CompileError, match=r"test_custom.py:\d+.*(closes over|leaked)"):
-        ag.compile(ag.grad(f))(1.0)
+    def step(x):
+        slope = ag.grad(lambda x: product(x, jnp.where(True, 2.0, x)))(x)
+        scale[0] = 100.0
+        return slope
+
+    assert ag.compile(step)(3.0) == 2
 
 
 def test_eager_gradient_sees_a_changed_rule():

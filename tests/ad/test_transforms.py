@@ -90,3 +90,13 @@ def test_complex_follows_jax():
     z = jnp.array([1 + 2j, -0.5j])
     f = lambda z: jnp.abs(z * z + 1).sum() + jnp.exp(z).imag.sum()
     assert_allclose(ag.grad(f)(z), jax.jit(jax.grad(f))(z), rtol=1e-5)
+
+
+@pytest.mark.parametrize("value", [1.0, np.float32(1)])
+@pytest.mark.parametrize("wrap", [ag.compile, lambda fn: fn, jax.jit])
+def test_a_gradient_is_as_weakly_typed_as_jax_s(wrap, value):
+    def scaled(grad):
+        loss = lambda t: (jnp.sin(t) * jnp.ones(2)).sum()
+        return lambda t: jnp.ones(2, jnp.bfloat16) * grad(loss)(t)
+
+    assert wrap(scaled(ag.grad))(value).dtype == scaled(jax.grad)(value).dtype

@@ -149,14 +149,16 @@ def test_a_step_tuned_by_hand_has_the_plain_loss_and_gradient(name, variant):
 
 
 def test_variants_are_left_out_where_they_would_change_the_step_or_nothing():
-    def tuned(name):
-        return set(steps.contenders(Case(name), JAX_VARIANTS)) - {"plain", "fenced", "checkpoint"}
+    always = {"plain", "fenced", "checkpoint", "checkpoint_dots"}
 
-    scans, chunks = {"scan", "scan_checkpoint"}, {"chunked", "chunked_checkpoint"}
+    def tuned(name):
+        return set(steps.contenders(Case(name), JAX_VARIANTS)) - always
+
+    scans, chunks = {"scan", "scan_checkpoint"}, {"chunked", "chunked_32", "chunked_checkpoint"}
     microbatches = {"micro_4", "micro_8", "micro_8_checkpoint"}
     assert tuned("resnet") == scans
     assert tuned("gpt") == scans | microbatches
-    assert tuned("gpt_long") == scans | chunks
+    assert tuned("gpt_long") == scans | chunks | {"chunked_scan_checkpoint"}
     assert tuned("lstm") == microbatches | chunks
 
 
@@ -279,7 +281,6 @@ def test_measured_memory_agrees_with_xla_s_analysis(run, one_worker):
 def test_memory_sweep_reports_a_refused_budget_and_draws_the_rest(
     run, one_worker, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(memory, "SLOWEST_DRAWN", np.inf)
     plot = tmp_path / "memory.svg"
     options = f"lstm {SMALL_LSTM_OPTIONS} --working 8 --sweep 0 1 --rounds 1 --variants checkpoint"
     results = run(memory, f"{options} --plot", plot)
@@ -311,8 +312,8 @@ control_flow.gradient = lambda _: lambda w, trips: gradient(w, int(trips))
 @linux_only
 def test_the_memory_of_a_loop_s_gradient_is_flat_and_would_be_seen_to_grow():
     def is_flat():
-        sizes = [worker.submit(control_flow.gradient_mib, 2048, n) for n in (500, 5000)]
-        return control_flow.memory_target(*(size.result() for size in sizes))["met"]
+        mib = worker.submit(control_flow.gradient_mib, 2048, 5000).result()
+        return control_flow.memory_target(mib, 2048)["met"]
 
     with fresh_process() as worker:  # In a heap that others have used, the figures are noisy.
         assert is_flat()

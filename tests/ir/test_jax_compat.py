@@ -53,6 +53,35 @@ def test_the_running_trace_can_be_told():
     assert [trace == seen[1][1] for _, trace in seen] == [False, True, False, True]
 
 
+def test_a_tracer_is_alive_within_its_own_trace_only():
+    seen = []
+
+    def outer(x):
+        jax.make_jaxpr(seen.append)(x)
+        return jax.vmap(jax.jit(lambda _: [jax_compat.is_alive(y) for y in (x, *seen)]))(x)
+
+    assert [bool(flags[0]) for flags in jax.jit(outer)(X)] == [True, False]
+
+
+def test_the_trace_context_follows_any_setting_that_jit_does():
+    before = jax_compat.trace_context()
+    with jax.numpy_rank_promotion("raise"):
+        assert jax_compat.trace_context().values["jax_numpy_rank_promotion"] == "raise"
+    with jax.log_compiles():
+        assert jax_compat.trace_context() is before
+
+
+@pytest.mark.parametrize("fn", [with_jvp, with_vjp, jax.vmap(with_jvp)])
+def test_a_custom_call_can_be_intercepted(fn):
+    def doubled(x):
+        with jax_compat.intercepting_custom_calls(
+            lambda: True, lambda call, xs: [2 * call(*xs)[0]]
+        ):
+            return fn(x)
+
+    np.testing.assert_allclose(jax.jit(doubled)(X), 2 * np.sin(X), 1e-6)
+
+
 def test_an_array_gives_its_type_and_placement():
     x = jax.device_put(X, jax.devices()[0])
     assert jax_compat.type_and_placement(x) == (jax.typeof(x), x.sharding, True)
@@ -75,12 +104,13 @@ def test_the_error_for_io_under_a_batched_condition():
         (jax.checkpoint(lax.sin), {jax_compat.CHECKPOINT}),
         (with_jvp, {jax_compat.CUSTOM_JVP}),
         (with_vjp, {jax_compat.CUSTOM_VJP}),
-        (mapped(lax.sin), jax_compat.WITH_A_PROGRAM),
+        (mapped(lax.sin), {jax_compat.SHARD_MAP}),
+        (lambda x: jax_compat.add_cotangents(x, x), {"add_any"}),
         (lambda x: lax.custom_linear_solve(lax.neg, x, lambda _, b: -b), jax_compat.WITH_A_PROGRAM),
         (lambda x: jax.debug.print("{}", x), jax_compat.DEBUG_CALLBACKS),
         (lambda x: jax.debug.callback(print, x), jax_compat.DEBUG_CALLBACKS),
         (lambda x: io_callback(print, None, x), jax_compat.CALLBACKS),
-        (lambda x: jax.pure_callback(np.sin, x, x), jax_compat.CALLBACKS),
+        (lambda x: jax.pure_callback(np.sin, x, x), {jax_compat.PURE_CALLBACK}),
         (lambda x: lax.rng_uniform(x[0], x[1], ()), jax_compat.UNREPEATABLE),
     ],
 )

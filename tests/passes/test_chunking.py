@@ -129,3 +129,13 @@ def test_a_random_program_gives_in_slices_what_it_gives_whole(seed):
     with device(chunk_bytes=rng.choice([200, 500, 700])):
         found = ag.compile(ag.value_and_grad(loss, (0, 1), has_aux=True))(*args)
     assert_close(found, jax.jit(jax.value_and_grad(loss, (0, 1), has_aux=True))(*args), 2e-4)
+
+
+def test_a_bitcast_that_changes_width_runs_in_slices():
+    def signs(x):
+        octets = jax.lax.bitcast_convert_type(x @ x.T, jnp.uint8)
+        return (octets[..., 3] >> 7).astype(jnp.float32) @ x
+
+    x = jnp.sign(normal(0, 512, 9))
+    step = ag.compile(signs, memory_budget="min")
+    assert (step(x) == signs(x)).all() and step.explain(x).peak_bytes < 512 * 512

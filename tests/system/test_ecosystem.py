@@ -8,8 +8,10 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import jax.scipy as jsp
+import lineax
 import numpy as np
 import optax
+import optimistix
 import pytest
 from flax import nnx
 from flax.training.dynamic_scale import DynamicScale
@@ -196,6 +198,40 @@ def test_adaptive_diffrax_solve():
 
     exact = jnp.exp(-0.7)
     assert_close(ag.compile(ag.value_and_grad(loss))(0.7), (exact, -exact))
+
+
+def residual(y, weights):
+    return jnp.tanh(y) + 2 * y - weights["bias"]
+
+
+SOLVES = {
+    "root": lambda w: optimistix.root_find(
+        residual, optimistix.Newton(1e-5, 1e-5), w["matrix"][0], w
+    ),
+    "fixed point": lambda w: optimistix.fixed_point(
+        lambda y, w: y - residual(y, w) / 4, optimistix.FixedPointIteration(1e-5, 1e-5), X[0, 1], w
+    ),
+    "least squares": lambda w: optimistix.least_squares(
+        residual, optimistix.LevenbergMarquardt(1e-5, 1e-5), X[0, 1], w
+    ),
+    "minimum": lambda w: optimistix.minimise(
+        lambda y, w: (residual(y, w) ** 2).sum(), optimistix.BFGS(1e-5, 1e-5), X[0, 1], w
+    ),
+    "dense": lambda w: lineax.linear_solve(lineax.MatrixLinearOperator(w["matrix"]), w["bias"]),
+    "iterative": lambda w: lineax.linear_solve(
+        lineax.MatrixLinearOperator(w["matrix"] + 4 * jnp.eye(4)),
+        w["bias"],
+        lineax.GMRES(1e-5, 1e-5),
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [n if n in ("root", "dense") else pytest.param(n, marks=pytest.mark.slow) for n in SOLVES],
+)
+def test_implicit_solvers(name):
+    assert_same_gradient(lambda weights: score(SOLVES[name](weights).value), WEIGHTS, ag.compile)
 
 
 def test_half_precision_with_a_loss_scale_that_overflows_and_recovers():

@@ -1,4 +1,4 @@
-"""Find the user's functions behind a value, and lend them their converted code for one trace.
+"""Find the user's functions behind a value, and swap in their converted code for one trace.
 
 A function is converted in place, by setting its `__code__`, and gets its own code back when the
 trace ends. Its identity never changes. So JAX's caches and pytree definitions see the same function
@@ -29,14 +29,14 @@ _MOST_NESTING = 2
 _DEEPER_IN_OBJECTS = 3  # An object is visited once in a trace, so it can be searched further.
 
 
-class _Loan(NamedTuple):
+class _SwappedCode(NamedTuple):
     own: CodeType
     converted: CodeType
     holders: set["Reach"]  # The function gets its own code back when the last of these ends.
 
 
-_loans: dict[FunctionType, _Loan] = {}
-_lock = threading.Lock()  # For `_loans` and the `__code__` of the functions in it.
+_swapped: dict[FunctionType, _SwappedCode] = {}
+_lock = threading.Lock()  # For `_swapped` and the `__code__` of the functions in it.
 
 
 class Reach:
@@ -66,34 +66,34 @@ class Reach:
                 self.add(type(value), converter)
                 return
             # A converted function reports its own callees as it runs.
-            if not (isinstance(value, FunctionType) and self._lend(value, converter)):
+            if not (isinstance(value, FunctionType) and self._swap_code(value, converter)):
                 for part in _callable_through(value):
                     self.add(part, converter, -_DEEPER_IN_OBJECTS)
 
     def release(self) -> None:
         with _lock:
             for function in self._borrowers:
-                own, converted, holders = _loans[function]
+                own, converted, holders = _swapped[function]
                 holders.remove(self)
                 if not holders:
-                    del _loans[function]
+                    del _swapped[function]
                     if function.__code__ is converted:
                         function.__code__ = own
 
-    def _lend(self, function: FunctionType, converter: Converter) -> bool:
+    def _swap_code(self, function: FunctionType, converter: Converter) -> bool:
         """Give the function converted code if it is the user's, and say if it now has that."""
         if not is_users_function(function):
             return False
         with _lock:
-            own = _loans[function].own if function in _loans else function.__code__
+            own = _swapped[function].own if function in _swapped else function.__code__
         converted = converter(own, function.__globals__)
         if converted is None:
             return is_converted(own)
         with _lock:
-            if function not in _loans:
-                _loans[function] = _Loan(own, converted, set())
+            if function not in _swapped:
+                _swapped[function] = _SwappedCode(own, converted, set())
                 function.__code__ = converted
-            _loans[function].holders.add(self)
+            _swapped[function].holders.add(self)
         self._borrowers.append(function)
         return True
 

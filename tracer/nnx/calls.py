@@ -5,6 +5,7 @@ from types import MethodType
 from typing import Any, NamedTuple
 
 import jax
+from jax.tree_util import PyTreeDef
 
 from anfgrad.tracer.control_flow.conversion import convert
 from anfgrad.tracer.nnx.flax_compat import loaded_nnx
@@ -23,6 +24,15 @@ class Outcome(NamedTuple):
 
 def holds_objects(tree: Any) -> bool:
     return loaded_nnx() is not None and any(map(is_object, jax.tree.leaves(tree, is_object)))
+
+
+def held_by_objects(structure: PyTreeDef) -> set[int]:
+    """The positions of those leaves of a call's result that end up in an NNX object."""
+    root = structure.node_data()
+    if root is None or root[0] is not Outcome:
+        return set()
+    numbered = structure.unflatten(range(structure.num_leaves))
+    return set(jax.tree.leaves(list(filter(is_patch, jax.tree.leaves(numbered, is_patch)))))
 
 
 def with_owner(fn: Callable[..., Any], kwargs: dict[str, Any]) -> dict[str, Any]:

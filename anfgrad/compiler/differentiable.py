@@ -1,0 +1,73 @@
+"""Closes a function that will be differentiated, with custom rules that can still be traced."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from anfgrad.ad.custom import with_traced_rules
+from anfgrad.ad.kgraph import KGraph
+from anfgrad.compiler.closed import Closed
+from anfgrad.ir import ops
+from anfgrad.ir.errors import CompileError
+from anfgrad.ir.graph import Const, Graph, selected
+from anfgrad.ir.types import is_differentiable
+from anfgrad.tracer.custom_rules import tracing_rules_at
+
+
+class Differentiable(NamedTuple):
+    closed: Closed
+    op: ops.J  # With its custom rules traced.
+    rules: list[KGraph]
+
+
+def differentiable(close: Callable[[], Closed], j_of: Callable[[Closed], ops.J]) -> Differentiable:
+    """If some rule had to be traced at its call, the function is traced once more, to do that."""
+    first = close()
+    op, rules, late = with_traced_rules(j_of(first))
+    if not late:
+        return Differentiable(first, op, rules)
+    with tracing_rules_at({error.where for error in late}):
+        second = close()
+    if _constants(first.captured) - _constants(second.captured):
+        raise CompileError(
+            "this custom rule needs the function to be traced twice, but it used other values the "
+            "second time, as one that draws from an iterator does.",
+            "Pass what the rule closes over as arguments, or keep that state in an ag.Parameter.",
+            late[0].where,
+        )
+    op, rules, late = with_traced_rules(j_of(second))
+    if late:
+        raise late[0]
+    return Differentiable(second, op, rules)
+
+
+def by_every_input(closed: Closed) -> ops.J:
+    """For a function that some outer transform may differentiate."""
+    graph = closed.lifted[0]
+    wrt, seeded = (
+        tuple(selected(range(len(types)), map(is_differentiable, types)))
+        for types in (graph.param_types, graph.output_types)
+    )
+    return ops.J(graph, wrt, seeded)
+
+
+def _constants(graph: Graph) -> Counter[Hashable]:
+    """What a trace took from Python, outside any custom call."""
+
+    def identity(constant: Const) -> Hashable:
+        value = constant.value
+        is_known = not isinstance(value, jax.core.Tracer | jax.Ref) and constant.scalar is None
+        is_numeric = is_known and isinstance(constant.type.dtype, np.dtype)
+        return np.asarray(value).tobytes() if is_numeric else constant
+
+    found: Counter[Hashable] = Counter()
+    for node in graph.nodes:
+        found.update(
+            identity(x) for x in node.inputs if isinstance(x, Const) and x.value is not None
+        )
+        for inner in () if isinstance(node.op, ops.Custom) else node.op.graphs:
+            found.update(_constants(inner))
+    return found

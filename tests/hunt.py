@@ -9,6 +9,7 @@ A child process runs them, so a program that makes XLA abort or hang is reported
 import argparse
 import faulthandler
 import json
+import os
 import subprocess
 import sys
 import time
@@ -22,6 +23,7 @@ _PREFIX = "outcome: "
 
 
 def run_here(seeds, on_mesh):
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # XLA warns of each slow resharding.
     import tests.conftest  # noqa: F401  Its settings must come before JAX starts.
     from tests.support.dataflow_programs import check, random_program
 

@@ -16,7 +16,6 @@ OPERATIONS = {}
 # A rounding error can put these on the other side of a kink, so they never meet narrow types.
 KINKED = ("sort", "top_k", "relu", "max_pool", "cummax", "scatter_max")
 NARROW = ("narrow_product", "narrow_chain", "narrow_softmax", "narrow_convolution", "float8")
-SETTINGS = ("float64", "old_generator", "precision")
 
 
 @dataclass(frozen=True)
@@ -295,11 +294,16 @@ def _float8(a, b, at, rng):
 
 @operation
 def _float64(a, b, at, rng):
-    """In float32, the offset would swallow all of `a`."""
+    """In float32, the offset would swallow all of `a`.
+
+    JAX runs the backward pass outside the region, in float32, so no gradient meets the offset.
+    """
     with jax.enable_x64(True):
         shifted = lax.optimization_barrier(a.astype(np.float64) + 1e8)
         w = at.own["w"].astype(np.float64)
-        return (shifted @ w - 1e8 * w.sum(0)).astype(np.float32)
+        delicate = lax.stop_gradient(shifted) @ lax.stop_gradient(w)
+        delicate -= 1e8 * lax.stop_gradient(w).sum(0)
+        return (jnp.cos(delicate) * (shifted - 1e8)).astype(np.float32)
 
 
 @operation

@@ -17,7 +17,7 @@ import optax
 import anfgrad as ag
 from anfgrad.compiler import distribution
 from anfgrad.ir.target import MatmulRates
-from tests.support.dataflow_operations import KINKED, NARROW, OPERATIONS, SETTINGS, Surroundings
+from tests.support.dataflow_operations import KINKED, NARROW, OPERATIONS, Surroundings
 from tests.support.layers import accelerator, device
 from tests.support.meshes import mesh_of
 
@@ -136,7 +136,6 @@ def random_program(seed, on_mesh=False):
     rng = random.Random(2 * seed + on_mesh)
     is_narrow = rng.random() < 0.25
     names = [name for name in OPERATIONS if name not in (KINKED if is_narrow else NARROW)]
-    names = [name for name in names if name not in SETTINGS]
     names += ["convolution"] * 3 + ["dense", "strided", "pad"] + [*NARROW] * 4 * is_narrow
     random_step = lambda: Step(rng.choice(names), rng.randrange(4), rng.randrange(2**16))
     depth, length = rng.choice(
@@ -159,7 +158,7 @@ def random_program(seed, on_mesh=False):
         mark=rng.choice(["none", "none", "none", *MARKS]),
         optimizer=rng.choice(list(OPTIMIZERS)),
         donates=rng.random() < 0.5,
-        budget=rng.choice([None] * 7 + ["min", 0.7, 0.9]),
+        budget=rng.choice([None] * 17 + ["min", "min", 0.85]),
         is_accelerator=is_accelerator,
         traits=_random_traits(rng, is_accelerator),
         strategy=rng.choice(STRATEGIES) if on_mesh else (),

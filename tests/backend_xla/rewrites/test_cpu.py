@@ -8,6 +8,7 @@ from jax import lax
 
 import anfgrad as ag
 from tests.support.gradient_check import random_array
+from tests.support.layers import assert_close
 
 SIZES = dict(zip("bhqkde", (4, 2, 48, 40, 64, 56)))
 
@@ -77,3 +78,33 @@ def test_the_peak_counts_a_convolution_s_padded_copy():
     analysis = jax.jit(fn).lower(x, w).compile().memory_analysis()
     in_and_out = analysis.argument_size_in_bytes + analysis.output_size_in_bytes
     assert ag.compile(fn).explain(x, w).peak_bytes >= in_and_out + x.nbytes
+
+
+@pytest.mark.parametrize("layout", [("NCHW", "OIHW", "NCHW"), ("NHWC", "HWIO", "NHWC")])
+@pytest.mark.parametrize(
+    ("padding", "dilation"),
+    [
+        ([(0, 0), (-3, 1)], (1, 1)),
+        ([(-1, 2), (1, -1)], (1, 1)),
+        ([(4, 0), (0, 0)], (1, 1)),  # Only the image's gradient has negative padding.
+        ([(-3, 1), (-1, 1)], (2, 1)),
+        ([(-16, 6), (-1, 1)], (2, 1)),  # The whole image is cropped away.
+    ],
+)
+def test_a_convolution_with_negative_padding_in_a_loop(layout, padding, dilation):
+    edges = dict(zip("HW", [(*pair, n - 1) for pair, n in zip(padding, dilation)]))
+
+    def padded_by_itself(x, w):
+        return lax.conv_general_dilated(x, w, (1, 1), padding, dilation, None, layout)
+
+    def padded_first(x, w):
+        x = lax.pad(x, 0.0, [edges.get(axis, (0, 0, 0)) for axis in layout[0]])
+        return lax.conv_general_dilated(x, w, (1, 1), "VALID", None, None, layout)
+
+    def results(grad, fn):
+        return grad(lambda xs, w: lax.map(lambda x: jnp.cos(fn(x, w) / 8), xs).sum(), (0, 1))
+
+    shapes = (2, 2, 8, 8, 8), [3 if axis in "HW" else 8 for axis in layout[1]]
+    args = [random_array(*shape, dtype=np.float32) for shape in shapes]
+    found = ag.compile(results(ag.value_and_grad, padded_by_itself))(*args)
+    assert_close(found, jax.jit(results(jax.value_and_grad, padded_first))(*args))

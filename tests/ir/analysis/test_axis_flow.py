@@ -36,6 +36,11 @@ CASES = {
     "window": (lambda x: lax.reduce_window(x, 0.0, lax.add, (1, 3), (1, 1), "SAME"), [X[0]], "CM"),
     "dot": (lambda x, y: lax.dot_general(x, y, (([2], [2]), ([0], [0]))), [X, -X], "CCCS"),
     "convolution": (lambda x, w: lax.conv(x, w, (1,), "SAME"), [X, W], "CSC"),
+    "batch groups": (
+        lambda x, w: lax.conv_general_dilated(x, w, (1,), "SAME", batch_group_count=2),
+        [X, W],
+        "S",
+    ),
     "gather": (lambda x, i: x.at[i].get(mode="clip"), [X, ROWS], "CCC"),
     "batched gather": (lambda x, i: jnp.take_along_axis(x, i, 2, "clip"), [X, EACH], "CCC"),
     "scatter": (lambda x, i, y: x.at[i].add(y), [0 * X, ROWS, X], "CCS"),

@@ -4,10 +4,12 @@
     python -m tests.hunt 0 1000 --mesh
 
 A child process runs them, so a program that makes XLA abort or hang is reported like any other.
+An empty ANFGRAD_VERIFY turns the verifier off, which saves a fifth of the time.
 """
 
 import argparse
 import faulthandler
+import gc
 import json
 import os
 import subprocess
@@ -33,6 +35,7 @@ def run_here(seeds, on_mesh):
             outcome = {"passes": sorted(check(random_program(seed, on_mesh)))}
         except Exception as error:
             outcome = {"failure": "".join(traceback.format_exception_only(error)).strip()}
+        gc.freeze()  # What JAX has cached would make each full collection slower.
         print(_PREFIX + json.dumps(outcome), flush=True)
 
 

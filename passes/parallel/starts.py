@@ -9,13 +9,13 @@ from collections.abc import Sequence
 import numpy as np
 from jax import Array, lax
 
-from anfgrad.ir.builder import Builder, rewrite
+from anfgrad.ir.builder import Builder, Rewrites, rewrite
 from anfgrad.ir.graph import Atom, Graph, Node, is_scalar
 from anfgrad.ir.importer import apply
 
 
 def with_clamped_starts(graph: Graph) -> Graph:
-    rewrites = {"dynamic_slice": [_clamp_starts], "dynamic_update_slice": [_clamp_starts]}
+    rewrites: Rewrites = {"dynamic_slice": [_clamp_starts], "dynamic_update_slice": [_clamp_starts]}
     return rewrite(graph, rewrites, share=False)
 
 

@@ -338,7 +338,9 @@ def _attention(a, b, at, rng):
 def _contrast(a, b, at, rng):
     """Both axes of the scores run over examples."""
     scores = jnp.einsum("itd,jtd->ij", a, b) / a[0].size
-    return a + jnp.einsum("ij,jtd->itd", jax.nn.softmax(scores), b) * jnp.diag(scores).mean()
+    return a + jnp.einsum("ij,jtd->itd", jax.nn.softmax(scores), b) * jnp.tanh(
+        jnp.diag(scores).mean()
+    )
 
 
 @operation

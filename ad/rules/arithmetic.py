@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core.primitives import add_jaxvals_p
 
-from anfgrad.ad.rules.common import cast, is_complex, one_where_zero, unchanged, zeros_like
+from anfgrad.ad.rules.common import cast, is_complex, one_where_zero, unchanged
 from anfgrad.ad.rules.registry import define_elementwise
 
 
@@ -40,8 +40,6 @@ def _exponent(ct: Array, out: Array, x: Array, y: Array) -> Array:
 
 
 def _integer_pow(ct: Array, out: Array, x: Array, *, y: int) -> Array:
-    if y == 0:
-        return zeros_like(ct)
     if y == 1:
         return ct
     return ct * (y * lax.integer_pow(x, y - 1))
@@ -66,7 +64,7 @@ define_elementwise(
 define_elementwise(lax.div_p, lambda ct, out, x, y: lax.div(ct, y), _divisor)
 define_elementwise(lax.rem_p, unchanged, _modulus)
 define_elementwise(lax.pow_p, _base, _exponent)
-define_elementwise(lax.integer_pow_p, _integer_pow)
+define_elementwise(lax.integer_pow_p, _integer_pow, covers=lambda x, *, y: y != 0)
 define_elementwise(lax.square_p, lambda ct, out, x: ct * (2 * x))
 define_elementwise(lax.abs_p, _abs)
 

@@ -195,7 +195,7 @@ class Specialisation:
                 *[None] * len(written),
                 *(self._as_sharding(asked_out[i]) for i in closed.result.holes),
             ],
-            passed_through=self._passed_through(arguments),
+            passed_through=self._passed_through(),
             options=dict(self._options.compiler_options or {}),
             settings=settings(),
         )
@@ -205,25 +205,19 @@ class Specialisation:
             check_named_meshes(closed.graph, boundary)
         return boundary
 
-    def _passed_through(self, arguments: Arguments) -> list[bool]:
-        """Only a JAX array that the function returns untouched may come back as itself.
+    def _passed_through(self) -> list[bool]:
+        """Only an array that the function returns untouched may come back as itself.
 
-        State that is written owns its buffer, and so does the copy of a NumPy array, whose memory
-        JAX may have borrowed.
+        State that is written owns its buffer, unless that is the one it had.
         """
         closed, result = self._closed, self._closed.result
-        params, outputs = closed.graph.params, closed.graph.outputs
-        own = dict(zip(closed.touched, params))
-        on_device = {*own.values()}.union(
-            x
-            for x, array in zip(params[len(own) :], arguments.arrays)
-            if hasattr(array, "sharding")
-        )
+        params, outputs = set(closed.graph.params), closed.graph.outputs
+        own = dict(zip(closed.touched, closed.graph.params))
         in_objects = held_by_objects(result.structure)
         returned = zip(result.holes, outputs[len(closed.written) :])
         return [
             *(y is own[parameter] for parameter, y in zip(closed.written, outputs)),
-            *(y in on_device and leaf not in in_objects for leaf, y in returned),
+            *(y in params and leaf not in in_objects for leaf, y in returned),
         ]
 
     def _as_sharding(self, given: Sharding | jax.P | None) -> Sharding | None:

@@ -51,6 +51,9 @@ class Execution:
         self._execute: Run | None = None
         self._state = StatePlan.of(closed, None)
         self._held = boundary.in_shardings[: len(closed.touched)]
+        # The inputs whose buffers outlive the call: those that are donated, or returned.
+        returned = set(closed.graph.outputs)
+        self._kept = [d or x in returned for d, x in zip(boundary.donated, closed.graph.params)]
         self._to_place: list[tuple[int, Sharding | None, bool]] = []
         self._overwritten: list[int] = []
         self._captured: list[Any] = []
@@ -99,7 +102,7 @@ class Execution:
                 "Put that state there with jax.device_put: only other arguments are moved.",
             )
         shardings = [moved_to or sharding for sharding in self.boundary.in_shardings[count:]]
-        wanted = zip(shardings, self.boundary.donated[count:], strict=True)
+        wanted = zip(shardings, self._kept[count:], strict=True)
         is_asked = moved_to is not None or self.options.in_shardings is not None
         self._to_place = [
             (i, *how)
@@ -124,8 +127,8 @@ class Execution:
         arrays = arguments.arrays
         if self._to_place:
             arrays = list(arrays)
-            for i, sharding, is_donated in self._to_place:
-                arrays[i] = placed(arrays[i], sharding, is_donated)
+            for i, sharding, is_kept in self._to_place:
+                arrays[i] = placed(arrays[i], sharding, is_kept)
         return self.launch(arrays, touched)
 
     def launch(self, arrays: Sequence[Any], touched: Sequence[Parameter]) -> Sequence[Any]:

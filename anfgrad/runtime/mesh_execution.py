@@ -120,9 +120,7 @@ class MeshExecution(Execution):
         for i, (x, sharding) in enumerate(zip(arrays, planned[count:], strict=True)):
             if getattr(x, "sharding", None) != sharding:
                 type, axis = arguments.types[i], arguments.batch_axes[i]
-                arrays[i] = placed_on_mesh(
-                    x, type, sharding, axis, self.boundary.donated[count + i]
-                )
+                arrays[i] = placed_on_mesh(x, type, sharding, axis, self._kept[count + i])
         with jax.set_mesh(self._parallel.auto_mesh):
             results = self.launch(arrays, touched)
         return results if mesh is self._parallel.auto_mesh else relabelled(results, mesh)

@@ -61,19 +61,19 @@ def check_named_meshes(graph: Graph, boundary: Boundary) -> None:
             )
 
 
-def placed(array: Any, sharding: Sharding | None, is_donated: bool) -> Any:
-    # The CPU back end may borrow a NumPy array's memory, which a donation would then overwrite.
+def placed(array: Any, sharding: Sharding | None, is_kept: bool) -> Any:
+    """JAX may borrow a NumPy array's memory, so one that outlives the call is copied first."""
     return jax.device_put(
-        array.copy() if is_donated and isinstance(array, np.ndarray) else array, sharding
+        array.copy() if is_kept and isinstance(array, np.ndarray) else array, sharding
     )
 
 
 def placed_on_mesh(
-    array: Any, type: Type, sharding: NamedSharding, batch_axis: int | None, is_donated: bool
+    array: Any, type: Type, sharding: NamedSharding, batch_axis: int | None, is_kept: bool
 ) -> Any:
     if batch_axis is None or sharding.is_fully_addressable or is_global(array):
         # Where several processes give a value of their own, JAX checks that it is the same.
-        return placed(array, sharding, is_donated)
+        return placed(array, sharding, is_kept)
     slices = sharding.addressable_devices_indices_map(type.shape).values()
     starts = {index[batch_axis].start for index in slices}  # type: ignore[index]
     rows = len(starts) * sharding.shard_shape(type.shape)[batch_axis]

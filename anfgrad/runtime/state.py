@@ -59,7 +59,7 @@ class StatePlan(NamedTuple):
         if not self.is_interpreted:
             results = run_exclusively(touched, call, self._run, launch, touched, arrays, None)
             if results is not None:
-                return results
+                return cast(Sequence[Array], results)
         # The interpreter and `jnp.copy` may compile, so they must not hold the lock on all state.
         with Claim(lambda: touched):
             shared = (i for i in self.overwritten if touched[i].storage.is_shared)
@@ -75,7 +75,7 @@ class StatePlan(NamedTuple):
         arrays: Sequence[Array],
         copies: dict[int, Array] | None,
     ) -> Sequence[Array] | None:
-        """Gives None, without running, if a shared buffer needs a copy and there are no `copies`."""
+        """With no `copies`, gives None without running if a shared buffer needs one."""
         storages = list(map(_storage, touched))
         inputs = list(map(_array, storages))
         any_shared = any(map(_is_shared, storages))

@@ -36,6 +36,7 @@ USES = {
     "first guess of cg": lambda x, steep: jax.scipy.sparse.linalg.cg(lambda v: 2 * v, x, steep)[0],
     "error_if": lambda x, steep: eqx.error_if((x, steep), x[0] > 5, "large")[0],
     "barrier": lambda x, steep: lax.optimization_barrier((x, steep))[0],
+    "zeroth power": lambda x, steep: x * steep**0,
     "rounding": lambda x, steep: x * jnp.floor(steep) + jnp.sign(steep),
     "refused after rounding": lambda x, steep: x * eqx.internal.nondifferentiable(jnp.floor(steep)),
     "refused after a rule": lambda x, steep: x * eqx.internal.nondifferentiable(frozen(steep)),

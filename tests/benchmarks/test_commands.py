@@ -96,7 +96,7 @@ def figures(step, first_step=1.0, mib=1):
 def test_every_variant_of_mlp_trains_alike(run):
     results = run(steps, "mlp --rounds 2 --set batch=4")
     variants = [row["variant"] for row in results["mlp"]]
-    assert variants == ["anfgrad", "plain", "fenced", "checkpoint", "micro_4"]
+    assert variants == ["anfgrad", "plain", "fenced", "checkpoint", "checkpoint_dots", "micro_4"]
     assert_same_training(results["mlp"])
     ours, plain, fenced, *rest = (row["step ms"] for row in results["mlp"])
     assert results["targets"][0]["measured"] == pytest.approx(ours / min(plain, fenced))

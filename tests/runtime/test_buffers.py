@@ -65,6 +65,16 @@ def test_neither_results_nor_state_follow_a_loader_s_buffer(interpret):
     assert (result == 1).all() and (last.value == 1).all() and (model[...] == 1).all()
 
 
+@pytest.mark.parametrize("devices", [None, 1])
+def test_a_program_that_was_made_for_other_arrays_copies_a_numpy_one_too(devices):
+    parallel = devices and ag.Parallel(jax.make_mesh((devices,), ("d",)), "data", batch_argnums=0)
+    step, buffer = ag.compile(lambda x: x, parallel=parallel), aligned_buffer()
+    step.explain(jax.ShapeDtypeStruct(buffer.shape, buffer.dtype))
+    result = step(buffer).block_until_ready()
+    buffer[:] = 2
+    assert (result == 1).all()
+
+
 def test_a_target_network_outlives_the_donation_of_the_online_one():
     online, target = (nnx.Linear(2, 2, rngs=nnx.Rngs(seed)) for seed in (0, 1))
     held, eager = (ag.Parameter(jnp.zeros((2, 2))) for _ in range(2))

@@ -26,7 +26,9 @@ def from_sample(node: Node, k_of: Callable[[Node], KGraph]) -> KGraph | None:
     if not (rule and (rule.elementwise or node.op.name == "dot_general")):
         return None
     types = types_of(node.inputs)
-    if not all(is_array(type) and not is_distributed(type) for type in types):
+    if not all(
+        is_array(type) and not is_distributed(type) for type in (*types, *types_of(node.outputs))
+    ):
         return None
     lengths = [*dict.fromkeys(n for type in types for n in type.shape if n > 1)]
     samples = list(_SAMPLE_LENGTHS[: len(lengths)])

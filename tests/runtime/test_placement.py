@@ -116,3 +116,12 @@ def test_compiler_options_reach_xla():
     assert ag.compile(jnp.square, compiler_options={"xla_backend_optimization_level": 0})(3.0) == 9
     with pytest.raises(Exception, match="no_such_option"):
         ag.compile(jnp.square, compiler_options={"no_such_option": 1})(3.0)
+
+
+def test_the_gradient_of_a_product_that_names_its_result_s_sharding():
+    def loss(w, x):
+        return jnp.sin(jnp.einsum("bi,ij->bj", x, w, out_sharding=PartitionSpec("x"))).sum()
+
+    args = np.eye(6, dtype=np.float32), np.arange(48, dtype=np.float32).reshape(8, 6)
+    with jax.set_mesh(jax.make_mesh((4,), ("x",), (AxisType.Explicit,))):
+        assert_allclose(ag.compile(ag.grad(loss))(*args), jax.grad(loss)(*args), 1e-4, 1e-4)

@@ -2,9 +2,11 @@
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from anfgrad.ir.builder import Builder
 from anfgrad.ir.graph import Atom, Const, Node
+from anfgrad.ir.importer import apply
 from anfgrad.passes.simplify.table import producer, rewrites_primitive, setting, uniform
 
 # NumPy and XLA round these alike.
@@ -99,6 +101,19 @@ def drop_zero_cotangent(builder: Builder, node: Node, x: Atom, y: Atom) -> Atom 
 def cancel_negations(builder: Builder, node: Node, x: Atom) -> Atom | None:
     inner = producer(builder, x, node.op.name)
     return inner.inputs[0] if inner else None
+
+
+@rewrites_primitive("eq")
+def compare_operands_of_extreme(builder: Builder, node: Node, x: Atom, y: Atom) -> Atom | None:
+    """`x == max(x, z)` is `x >= z`. JAX's derivative of `cummax` finds the larger operand so.
+
+    The first form loses a gradient if `x` is computed twice, and differs in its last bit.
+    """
+    extreme = producer(builder, y, "max", "min")
+    if not extreme or x not in extreme.inputs or not jnp.issubdtype(x.type.dtype, jnp.floating):
+        return None
+    other = extreme.inputs[extreme.inputs[0] is x]
+    return apply(builder, lax.ge if extreme.op.name == "max" else lax.le, [x, other], node.source)
 
 
 @rewrites_primitive("integer_pow")

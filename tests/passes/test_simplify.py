@@ -43,6 +43,8 @@ FIRES = {
     "zero cotangent": (lambda x: add_jaxvals_p.bind(jnp.zeros_like(x), x), SQUARE, []),
     "negations": (lambda x: lax.neg(-x), ODD, []),
     "nots": (lambda x: ~~x, INTS, []),
+    "is the maximum": (lambda x: x == lax.max(x, -x), ODD, ["neg", "ge"]),
+    "is the minimum": (lambda x: x == lax.min(-x, x), ODD, ["neg", "le"]),
     "first power": (lambda x: lax.integer_pow_p.bind(x, y=1), ODD, []),
     "known select": (lambda x: jnp.where(False, jnp.exp(x), x), ODD, []),
     "equal cases": (lambda x: lax.select(x > 0, x, x), ODD, []),
@@ -72,6 +74,7 @@ FIRES = {
 
 MISSES = {
     "overflow": (lambda x: lax.mul(F32(3e38), F32(2)), ODD),
+    "is another's maximum": (lambda x: x == lax.max(-x, 1.0), ODD),
     "denormal": (lambda x: lax.mul(F32(1e-30), F32(1e-10)), ODD),
     "times zero": (lambda x: x * 0, ODD),
     "minus itself": (lambda x: x - x, ODD),

@@ -14,7 +14,7 @@ from jax import lax
 
 OPERATIONS = {}
 # A rounding error can put these on the other side of a kink, so they never meet narrow types.
-KINKED = ("sort", "top_k", "relu", "max_pool", "cummax", "scatter_max")
+KINKED = ("sort", "top_k", "relu", "extreme", "max_pool", "cummax", "scatter_max")
 NARROW = ("narrow_product", "narrow_chain", "narrow_softmax", "narrow_convolution", "float8")
 
 
@@ -207,6 +207,11 @@ def _sum_pool(x, axis, at, rng):
 @moving
 def _max_pool(x, axis, at, rng):
     return lax.reduce_window(_untied(x), -np.inf, lax.max, *_pool_options(x, axis, rng))
+
+
+@moving
+def _extreme(x, axis, at, rng):
+    return rng.choice([jnp.max, jnp.min])(_untied(x), axis, keepdims=True)
 
 
 @moving

@@ -55,7 +55,13 @@ def weighted_sum(y):
     return (jnp.sin(y) * jnp.cos(jnp.arange(y.size)).reshape(y.shape)).sum()
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES.values(), ids=STRATEGIES)
+@pytest.mark.parametrize(
+    "strategy",
+    [
+        pytest.param(strategy, id=name, marks=() if name == "fsdp" else pytest.mark.slow)
+        for name, strategy in STRATEGIES.items()
+    ],
+)
 @pytest.mark.parametrize("move", MOVES.values(), ids=MOVES)
 def test_moving_along_a_split_axis(move, strategy):
     def loss(w, x):

@@ -120,6 +120,8 @@ REDUCTIONS = frozenset(
     ]
 )
 
+# Their derivatives find the extreme element by `x == result`, so every bit of `x` must match.
+EXTREMES = frozenset({"reduce_max", "reduce_min"})
 
 BARRIERS = frozenset({ops.Fence, "optimization_barrier"})
 

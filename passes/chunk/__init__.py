@@ -118,7 +118,7 @@ def _chunk_around(
     for positions, outputs in loops:
         steps = [(nodes[i], region.flow_of[i]) for i in positions]
         placed[max(finder.producer[v] for v in outputs)] = sliced(
-            steps, outputs, region.length, size
+            steps, outputs, region.length, size, region.compared
         )
     ordered = in_dependency_order([placed[i] for i in sorted(placed)])
     source = nodes[finder.producer[seed]].source

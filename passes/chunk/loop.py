@@ -1,6 +1,6 @@
 """Builds the loop that runs some nodes slice by slice."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -23,9 +23,16 @@ Index = Array | np.int32
 
 
 def sliced(
-    steps: Sequence[tuple[Node, AxisFlow]], outputs: Sequence[Var], length: int, size: int
+    steps: Sequence[tuple[Node, AxisFlow]],
+    outputs: Sequence[Var],
+    length: int,
+    size: int,
+    fenced_values: Container[Atom],
 ) -> Node:
-    """A call that gives `outputs`, each sliced axis as `length` parts, `size` at a time."""
+    """A call that gives `outputs`, each sliced axis as `length` parts, `size` at a time.
+
+    XLA computes each slice of the `fenced_values` once, so all of its readers see the same bits.
+    """
     axis_of: dict[Atom, int | None] = {v: flow.output for node, flow in steps for v in node.outputs}
     stands_for: dict[Atom, Atom] = {}
 
@@ -42,7 +49,7 @@ def sliced(
 
     def run(*args: Array) -> list[Array]:
         def advance(totals: list[Array], start: Index, size: int) -> list[Array]:
-            parts = _Slice(steps, axis_of, length, start, size).run(graph, args)
+            parts = _Slice(steps, axis_of, length, start, size, fenced_values).run(graph, args)
             return [
                 total + part if axis is None else _put(total, part, start, length, axis)
                 for total, part, axis in zip(totals, parts, map(axis_of.get, outputs), strict=True)
@@ -97,7 +104,9 @@ class _Slice(Evaluator):
         length: int,
         start: Index,
         size: int,
+        fenced: Container[Atom],
     ) -> None:
+        self.fenced = fenced
         self.flow_of = {id(node): flow for node, flow in steps}
         self.made, self.length, self.start, self.size = made, length, start, size
 
@@ -107,6 +116,12 @@ class _Slice(Evaluator):
         return self.start * scale if scale > 1 else self.start, self.size * scale
 
     def apply(self, node: Node, args: list[Array]) -> list[Array]:
+        results = self._on_slice(node, args)
+        if any(v in self.fenced for v in node.outputs):
+            return carry(ops.Fence(), results, types_of_values(results))
+        return results
+
+    def _on_slice(self, node: Node, args: list[Array]) -> list[Array]:
         assert isinstance(node.op, ops.Prim)
         flow = self.flow_of[id(node)]
         args = [

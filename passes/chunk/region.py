@@ -1,11 +1,13 @@
 """Finds, from the dataflow, the nodes that can run in slices so that a large value never exists."""
 
+import itertools
 import math
 from collections import defaultdict
 from dataclasses import dataclass
 
 from anfgrad.ir.analysis.axis_flow import AxisFlow, lengths
 from anfgrad.ir.analysis.cost import matmul_flops
+from anfgrad.ir.families import EXTREMES, VIEWS
 from anfgrad.ir.graph import Atom, Graph, Var
 from anfgrad.ir.types import nbytes, size
 from anfgrad.passes.chunk.slicing import sliceable_flows
@@ -19,6 +21,7 @@ class Region:
     # A loop must end before anything reads its sums or the whole of its results. So a region may
     # be several loops, each of which computes the inner values that it needs for itself.
     loop_of: dict[int, int]
+    compared: set[Atom]  # Those that are compared with their own maximum or minimum.
 
 
 class RegionFinder:
@@ -40,7 +43,38 @@ class RegionFinder:
         if length == 1:
             return None
         self._bridge(flow_of, length)
-        return Region(length, flow_of, inner, self._loops(flow_of))
+        compared = self._keep_extremes_exact(flow_of, inner)
+        return Region(length, flow_of, inner, self._loops(flow_of), compared)
+
+    def _keep_extremes_exact(self, flow_of: dict[int, AxisFlow], inner: set[Atom]) -> set[Atom]:
+        """A maximum's derivative looks for `x == max(x)`, and two loops may round `x` differently.
+
+        So a loop that computes `x` takes its maximum again too. If it cannot, `x` stays whole.
+        """
+        nodes, compared = self.graph.nodes, set()
+        for i in (i for i, node in enumerate(nodes) if node.op.name == "eq"):
+            x = nodes[i].inputs[0]
+            if self.producer.get(x) not in flow_of or not (path := self._from_extreme(i)):
+                continue
+            compared.add(x)
+            steps = [(reader, nodes[made].outputs[0]) for reader, made in itertools.pairwise(path)]
+            if all(i in flow_of for i in path) and all(
+                self.makes_in_slices(v, flow_of[j].inputs[-1], flow_of) for j, v in steps
+            ):
+                inner.update(v for _, v in steps)
+            else:
+                inner.discard(x)
+        return compared
+
+    def _from_extreme(self, comparison: int) -> list[int]:
+        """The nodes of `x == view(max(x))`, last first, if that is what the comparison is."""
+        nodes, path = self.graph.nodes, [comparison]
+        while (i := self.producer.get(nodes[path[-1]].inputs[-1])) is not None:
+            path.append(i)
+            if nodes[i].op.name not in VIEWS:
+                is_own = nodes[i].inputs[:1] == nodes[comparison].inputs[:1]
+                return path if is_own and nodes[i].op.name in EXTREMES else []
+        return []
 
     def _grow(self, seed: Var, axis: int) -> tuple[dict[int, AxisFlow], set[Atom]]:
         """From one large value to its producer and readers, and on to their large values."""

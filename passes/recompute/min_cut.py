@@ -17,7 +17,7 @@ from anfgrad.ad.kgraph import Joint
 from anfgrad.ir import ops
 from anfgrad.ir.analysis.cost import Costs
 from anfgrad.ir.analysis.fusion import is_free
-from anfgrad.ir.families import REDUCTIONS
+from anfgrad.ir.families import EXTREMES, REDUCTIONS
 from anfgrad.ir.graph import Atom, Var, free_vars
 from anfgrad.ir.types import TOKEN, nbytes
 
@@ -29,9 +29,6 @@ _PASSES_FOR_A_ROW_RESULT = 1.9
 _INFINITE = 2**30
 # A kept value is one more buffer to pass, however small it is.
 _BYTES_FOR_A_BUFFER = 1024
-# These rules find the extreme element by `x == result`. A recomputed `x` may differ from the first
-# in its last bit, so the result must then be recomputed with it.
-_FOUND_BY_EQUALITY = frozenset({"reduce_max", "reduce_min"})
 
 
 class ResidualChooser:
@@ -112,7 +109,8 @@ def _min_cut(joint: Joint, costs: Costs, price: float, loop: ops.Scan | None) ->
             seconds = costs.of_node(node)[0] + costs.to_store(node, stored_if_recomputed)
             edges.append((_SOURCE, at, seconds))
         edges += [(vertex[var], at, np.inf) for var in set(variables) if var in vertex]
-        if node.op.name in _FOUND_BY_EQUALITY and node.outputs[0] in read_backward:
+        # A recomputed `x` may differ in its last bit, so its maximum must be recomputed with it.
+        if node.op.name in EXTREMES and node.outputs[0] in read_backward:
             edges += [(at, made_at[var], np.inf) for var in variables if var in made_at]
         made_at.update(dict.fromkeys(node.outputs, at))
         for output in node.outputs:

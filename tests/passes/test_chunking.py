@@ -139,3 +139,18 @@ def test_a_bitcast_that_changes_width_runs_in_slices():
     x = jnp.sign(normal(0, 512, 9))
     step = ag.compile(signs, memory_budget="min")
     assert (step(x) == signs(x)).all() and step.explain(x).peak_bytes < 512 * 512
+
+
+def test_each_loop_that_looks_for_a_maximum_takes_it_from_its_own_slice():
+    def loss(w, x):
+        hidden = x @ w
+        largest = (hidden + 0.37 * jnp.cos(hidden)).max(1)
+        return jnp.tanh(hidden * jnp.tanh(jnp.sin(largest).mean())).sum()
+
+    args = normal(0, 8, 16), normal(1, 32, 5, 8)
+    with device(chunk_bytes=2048):
+        step = ag.compile(ag.grad(loss))
+        assert_close(step(*args), jax.jit(jax.grad(loss))(*args))
+        graphs = step.explain(*args).stages[-1].graph.walk()
+    searching = [graph for graph in graphs if any(node.op.name == "eq" for node in graph.nodes)]
+    assert searching and all("reduce_max" in graph.features for graph in searching)

@@ -38,9 +38,8 @@ def differentiable(close: Callable[[], Closed], j_of: Callable[[Closed], ops.J])
             "Pass what the rule closes over as arguments, or keep that state in an ag.Parameter.",
             late[0].where,
         )
-    op, rules, late = with_traced_rules(j_of(second))
-    if late:
-        raise late[0]
+    # A rule that is late even now raises its error if a cotangent does arrive.
+    op, rules, _ = with_traced_rules(j_of(second))
     return Differentiable(second, op, rules)
 
 

@@ -84,6 +84,7 @@ def test_a_rule_within_a_loop_is_refused_with_its_cause():
     loss = lambda w: lax.map(lambda w: gate_by_vjp(jnp.floor(w))(w), w).sum()
     with pytest.raises(ag.CompileError, match=r"test_custom_rules.py:\d+: .*a value of the loop"):
         ag.compile(ag.grad(loss))(W)
+    assert jax.jit(ag.compile(loss))(W) == W.sum()  # With no gradient, the rule does not matter.
 
 
 def test_a_function_that_differs_when_it_is_traced_again_is_refused():

@@ -65,7 +65,9 @@ class CompiledFunction:
             self._split = MeshArguments.splitter(fn, self._static, options.parallel)
         self._donated = ArgumentSet(fn, options.donate_argnums, options.donate_argnames, "donated")
         self._executables = ExecutableCache()
-        self._traces = Traces(fn)
+        self._traces = Traces(
+            fn, moves_arguments=options.parallel is not None or options.in_shardings is not None
+        )
         self._last: tuple[Hashable, Trace | None] = (None, None)  # The latest key, and its trace.
         self._snapshots = SnapshotCache()
         self._takes_objects = False  # Whether any call has brought Flax NNX objects.
@@ -75,11 +77,11 @@ class CompiledFunction:
         if found is None or self._takes_objects or is_tracing() or jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             return self._call_slowly(args, kwargs)
         arguments = self._split(args, kwargs)
-        specialisation, guard = found.specialisation, found.guard
+        specialisation = found.specialisation
         if (
             arguments.parameters
             or not (_same(key, arguments.key) and found.is_prepared)
-            or (guard is not None and not guard.holds())
+            or not found.suits(arguments)
         ):
             # A known signature holds no NNX object, so only a new one is searched for them.
             if not self._is_known(arguments.key):
@@ -174,7 +176,7 @@ class CompiledFunction:
     def _find(self, arguments: Arguments) -> Trace:
         # Comparing with the last key is quicker than hashing, since its parts are mostly identical.
         key, found = self._last
-        if found is None or not _same(key, arguments.key) or not found.is_current():
+        if found is None or not _same(key, arguments.key) or not found.suits(arguments):
             found = self._cached(arguments.key, arguments, ())
             self._last = arguments.key, found
         if aliases := found.specialisation.unreplaceable(arguments.parameters):

@@ -17,6 +17,14 @@ from anfgrad.tracer.context import capturing
 from anfgrad.tracer.leaves import Template, traced_flags
 from anfgrad.tracer.objects import instance_fields
 
+_OF_BAD_USE = (
+    TypeError,
+    ValueError,
+    IndexError,
+    NotImplementedError,
+    jax.errors.UnexpectedTracerError,
+)
+
 
 class Capture(NamedTuple):
     graph: Graph  # `(*arguments, token) -> (*results, token)`. What it closes over is constant.
@@ -46,7 +54,7 @@ def capture(
     except RecursionError as error:
         cause = "calls nest here beyond Python's recursion limit."
         raise CompileError(cause, FOR_NESTING, _last_users_line(error)) from None
-    except (TypeError, ValueError, IndexError, jax.errors.UnexpectedTracerError) as error:
+    except _OF_BAD_USE as error:
         _add_users_line(error)
         raise
     except Exception as error:

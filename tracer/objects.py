@@ -24,6 +24,7 @@ from types import (
 )
 from typing import Any
 
+import jax
 import numpy as np
 
 from anfgrad.tracer.python_compat import MEMOISED, referents
@@ -108,6 +109,10 @@ def slot_fields(value: object) -> dict[str, Any]:
                 with contextlib.suppress(AttributeError):
                     fields[name] = member.__get__(value)
     return fields
+
+
+def is_pytree_node(value: object) -> bool:
+    return not jax.tree_util.all_leaves([value])
 
 
 def closure_cells(function: FunctionType) -> dict[str, CellType]:

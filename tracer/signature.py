@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
+from jax.sharding import SingleDeviceSharding
 from jax.tree_util import PyTreeDef
 
 from anfgrad.ir.errors import CompileError, refuse
@@ -113,6 +114,38 @@ class Arguments:
     @property
     def types(self) -> list[Type]:
         return [jax.typeof(array) for array in self.arrays]
+
+    def settled_key(self) -> Hashable:
+        """The key that the call would have if each array were committed to where it will be used.
+
+        It is None unless some are committed, and all to one device.
+        """
+        pairs = list(zip(self.described, self.leaves, strict=True))
+        placements = {part[1:] for part, leaf in pairs if isinstance(leaf, jax.Array)}
+        committed = [sharding for sharding, is_committed in placements if is_committed]
+        is_single = all(isinstance(sharding, SingleDeviceSharding) for sharding, _ in placements)
+        if len(committed) != 1 or not is_single:
+            return None
+        described = (
+            (part[0], committed[0], True) if isinstance(leaf, jax.Array) else part
+            for part, leaf in pairs
+        )
+        return self.structure, tuple(described), settings()
+
+    def static_fields(self) -> list[Any]:
+        """The objects in the static parts of the arguments' pytrees and NNX modules."""
+        found = {}
+        pending: list[Any] = [self.structure]
+        while pending:
+            value = pending.pop()
+            if isinstance(value, PyTreeDef):
+                kind, static = value.node_data() or (None, None)
+                pending += [*value.children(), tuple(static) if kind is dict else static]
+            elif isinstance(value, tuple):
+                pending += value
+            else:
+                found[id(value)] = value
+        return list(found.values())
 
     def template(self, stand_ins: dict[Parameter, Parameter]) -> Template:
         """`(args, kwargs)`, with holes for `arrays`."""

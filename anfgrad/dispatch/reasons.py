@@ -3,7 +3,7 @@
 import logging
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +15,7 @@ from anfgrad.tracer.context import named_settings
 from anfgrad.tracer.functions import argument_names
 from anfgrad.tracer.guards.guard import Location, is_plain
 from anfgrad.tracer.leaves import exact_key, is_array
-from anfgrad.tracer.nnx.heap import is_patch
+from anfgrad.tracer.nnx.heap import is_object, is_patch, variable_paths
 from anfgrad.tracer.parameter import Parameter
 from anfgrad.tracer.signature import Arguments, StaticArgument
 
@@ -27,6 +27,7 @@ _MOST_SHOWN = 3
 _FOR_SHAPES = "Pad the axes that vary: ag.compile(pad=ag.Pad(...))."
 _FOR_STATIC = "Pass what varies as an array, or keep one object for all calls."
 _FOR_CAPTURED = "Pass what varies as an argument, or keep it in an ag.Parameter."
+_FOR_PLACEMENT = "Put every call's arrays in the same place with jax.device_put."
 _FOR_THE_REST = "Give every call the same structure, dtypes and placement."
 
 
@@ -39,6 +40,7 @@ class _Leaf(NamedTuple):
     type: Type | None  # None for a static leaf.
     detail: Any  # An array's sharding, a Parameter's index among those passed, or a static value.
     is_parameter: bool = False
+    is_committed: bool = False
 
 
 class Signature:
@@ -56,8 +58,9 @@ class Signature:
             return _Leaf(leaf.type, order[leaf], True)
         if not is_traced:
             return _Leaf(None, leaf.value if isinstance(leaf, StaticArgument) else leaf)
-        is_placed = not isinstance(leaf, jax.core.Tracer)
-        return _Leaf(jax.typeof(leaf), getattr(leaf, "sharding", None) if is_placed else None)
+        sharding = None if isinstance(leaf, jax.core.Tracer) else getattr(leaf, "sharding", None)
+        is_committed = sharding is not None and getattr(leaf, "committed", True)
+        return _Leaf(jax.typeof(leaf), sharding, is_committed=is_committed)
 
 
 def static_leaves(
@@ -166,11 +169,17 @@ def _differences(name: str, value: Any, old: _Tree, new: _Tree) -> Iterator[Chan
     if before is None and after is None:
         if change := _of_leaf(old.leaves[0], new.leaves[0]):
             yield change._replace(text=f"`{name}` {change.text}")
+    elif before == after and is_patch(value):
+        (old_values, old_arrays), (values, arrays) = old.children(), new.children()
+        variables = zip(variable_paths(value.definition), value.values)
+        for (path, part), *trees in zip(variables, old_values.children(), values.children()):
+            yield from _differences(name + path, part, *trees)
+        for part, *trees in zip(value.arrays, old_arrays.children(), arrays.children()):
+            yield from _differences(name, part, *trees)
     elif before == after and len(old.children()) == len(new.children()):
         parts = jax.tree.leaves_with_path(value, is_leaf=lambda part: part is not value)
         for (path, part), *trees in zip(parts, old.children(), new.children(), strict=False):
-            inner = name if is_patch(value) else name + jax.tree_util.keystr(path)
-            yield from _differences(inner, part, *trees)
+            yield from _differences(name + jax.tree_util.keystr(path), part, *trees)
     elif is_patch(value):
         yield Change(f"an attribute or the structure of `{name}` changed", _FOR_STATIC)
     elif before and after and before[0] is after[0] is dict:
@@ -193,7 +202,12 @@ def _of_leaf(old: _Leaf, new: _Leaf) -> Change | None:
         text = f"changed from {_shown(old)} to {_shown(new)}"
         return Change(text, _FOR_SHAPES if is_ragged else _FOR_THE_REST)
     if old.detail == new.detail:
-        return None
+        if old.is_committed == new.is_committed:
+            return None
+        if old.is_committed:
+            return Change(f"is no longer committed to {new.detail}", _FOR_PLACEMENT)
+        cause = "as a restored checkpoint or jax.device_put leaves it"
+        return Change(f"is now committed to {new.detail}, {cause}", _FOR_PLACEMENT)
     if old.is_parameter:
         return Change("aliases other Parameters than before")
     return Change(f"moved from {old.detail or 'the host'} to {new.detail or 'the host'}")
@@ -216,6 +230,8 @@ def _call_form(count: int, keywords: Sequence[str]) -> str:
 
 
 def _became(old: Any, new: Any) -> str:
+    if isinstance(new, CodeType):
+        return "was replaced"
     if _brief(old) == _brief(new) and not is_plain(new):
         return f"is another {'array' if is_array(new) else type(new).__name__}"
     return f"changed from {_brief(old)} to {_brief(new)}"
@@ -225,6 +241,8 @@ class _Brief(reprlib.Repr):
     def repr1(self, x: Any, level: int) -> str:
         if is_array(x) and not is_plain(x):  # Its values may be gone, or on a busy device.
             return f"{x.dtype}{list(x.shape)}"
+        if is_object(x):
+            return f"a {type(x).__name__}"
         return x.__qualname__ if isinstance(x, FunctionType) else super().repr1(x, level)
 
 

@@ -1,5 +1,6 @@
 """A compiled function's traces: one for each signature, good while what it read is unchanged."""
 
+import contextlib
 import itertools
 import threading
 import weakref
@@ -7,18 +8,22 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from types import MethodType
 from typing import Any
 
 import jax
+from jax.tree_util import PyTreeDef
 
 from anfgrad.dispatch import reasons
 from anfgrad.dispatch.specialisation import Specialisation
 from anfgrad.ir import progress
 from anfgrad.ir.jax_compat import is_tracing
+from anfgrad.ir.source import library_of
 from anfgrad.tracer.control_flow.runtime import converter
 from anfgrad.tracer.functions import name_of
 from anfgrad.tracer.guards import reads
 from anfgrad.tracer.guards.guard import Guard, is_plain
+from anfgrad.tracer.nnx.calls import with_owner
 from anfgrad.tracer.signature import Arguments
 
 CACHED_SIGNATURES = 128
@@ -63,18 +68,28 @@ class Trace:
     signature: reasons.Signature
     # The stale traces of this signature, kept until it is compiled, so it can reuse executables.
     replaced: list["Trace"] = field(default_factory=list)
+    # Its call's structure, if that has static fields which compare by value and can change. The
+    # guard watches those very objects, so a later call's own must still be equal to them.
+    structure: PyTreeDef | None = None
     is_prepared: bool = False
 
-    def is_current(self) -> bool:
-        is_stale = self.guard is not None and not self.guard.holds()
-        return not (is_stale or self.specialisation.holds_tracers)
+    def suits(self, arguments: Arguments) -> bool:
+        """Whether it is still good, for a call of its signature."""
+        return (
+            (self.guard is None or self.guard.holds())
+            and (self.structure is None or self.structure == arguments.structure)
+            and not self.specialisation.holds_tracers
+        )
 
 
 class Traces:
-    def __init__(self, fn: Callable[..., Any]) -> None:
-        self._fn = fn
-        self._lock = threading.RLock()
+    def __init__(self, fn: Callable[..., Any], *, moves_arguments: bool) -> None:
+        self._fn, self._moves_arguments = fn, moves_arguments
+        self._lock = threading.RLock()  # For the cache. It is never held while tracing.
+        self._turn = threading.RLock()  # Keeps two threads from making the same trace.
         self._cache: OrderedDict[Hashable, list[Trace]] = OrderedDict()
+        # A restored checkpoint commits some arrays, and the next step the rest. Both share a trace.
+        self._settled: weakref.WeakValueDictionary[Hashable, Trace] = weakref.WeakValueDictionary()
         self._recompilations = 0
 
     def __contains__(self, key: Hashable) -> bool:
@@ -83,40 +98,72 @@ class Traces:
     def find(
         self, key: Hashable, arguments: Arguments, specialise: Callable[[], Specialisation]
     ) -> Trace:
+        found, _ = self._look_up(key, arguments)
+        if found is None:
+            # A thread that is within a trace never waits, since the other may be waiting for that
+            # trace: their functions may call each other. At worst it repeats some work.
+            is_nested = is_tracing() or reads.active.reads is not None
+            with contextlib.nullcontext() if is_nested else self._turn:
+                found, variants = self._look_up(key, arguments)
+                if found is None:
+                    found = self._shared_or_new(key, arguments, specialise, variants)
+                    self._keep(key, found, list(filter(_may_return, variants)))
+        if reads.active.reads and found.guard:
+            reads.active.reads.include(found.guard)
+        return found
+
+    def _look_up(self, key: Hashable, arguments: Arguments) -> tuple[Trace | None, list[Trace]]:
+        """The trace to use, if there is one, and all those of the signature."""
         with self._lock:
             try:
                 variants = self._cache.get(key, [])
             except TypeError:
                 arguments.check_hashable(self._fn)
                 raise
-            found = next(filter(Trace.is_current, variants), None)
-            if found is None:
-                found = self._trace(arguments, specialise, variants)
-                variants = list(filter(_may_return, variants))
-            if not found.specialisation.holds_tracers:
-                others = [variant for variant in variants if variant is not found]
-                self._cache[key] = [found, *others][:_MOST_VARIANTS]
-                self._cache.move_to_end(key)
+        found = next((t for t in variants if t.suits(arguments)), None)
+        if found is not None:
+            self._keep(key, found, variants)
+        return found, variants
+
+    def _shared_or_new(
+        self,
+        key: Hashable,
+        arguments: Arguments,
+        specialise: Callable[[], Specialisation],
+        stale: list[Trace],
+    ) -> Trace:
+        may_share = key is arguments.key and not (self._moves_arguments or is_tracing())
+        settled = arguments.settled_key() if may_share else None
+        trace = self._settled.get(settled)
+        if trace is None or not trace.suits(arguments):
+            trace = self._trace(arguments, specialise, stale)
+            if settled is not None:
+                self._settled[settled] = trace
+        return trace
+
+    def _keep(self, key: Hashable, trace: Trace, others: list[Trace]) -> None:
+        if trace.specialisation.holds_tracers:
+            return
+        with self._lock:
+            self._cache[key] = [trace, *(t for t in others if t is not trace)][:_MOST_VARIANTS]
+            self._cache.move_to_end(key)
             if len(self._cache) > CACHED_SIGNATURES:
                 self._cache.popitem(last=False)
-        if reads.active.reads and found.guard:
-            reads.active.reads.include(found.guard)
-        return found
 
     def _trace(
         self, arguments: Arguments, specialise: Callable[[], Specialisation], stale: list[Trace]
     ) -> Trace:
         arguments.check_hashable(self._fn)
-        signature = reasons.Signature(arguments)
+        signature, fields = reasons.Signature(arguments), arguments.static_fields()
         if self._cache and not is_tracing():  # Within another trace, nothing is compiled.
             self._recompilations += 1
             changes = self._changes(arguments, signature, stale)
             reasons.log(name_of(self._fn), self._recompilations, changes)
         with progress.compiling(name_of(self._fn)), reads.recording(converter) as recorded:
             progress.note("tracing")
-            recorded.add(self._fn, name_of(self._fn))
-            for leaf, name in reasons.static_leaves(self._fn, arguments, signature):
-                recorded.add(leaf, name)
+            self._record_inputs(
+                recorded, reasons.static_leaves(self._fn, arguments, signature), fields
+            )
             with _epoch.current(is_stale=bool(stale)):
                 specialisation = specialise()
         if not is_tracing():
@@ -124,16 +171,43 @@ class Traces:
         if guard := recorded.guard():
             _epoch.watch(guard)
         replaced = [trace for trace in stale if trace.is_prepared]
-        return Trace(specialisation, guard, signature, replaced)
+        structure = arguments.structure if any(map(_may_change_in_place, fields)) else None
+        return Trace(specialisation, guard, signature, replaced, structure)
+
+    def _record_inputs(
+        self, recorded: reads.Reads, leaves: list[tuple[Any, str]], fields: list[Any]
+    ) -> None:
+        """The trace gets the function and the static parts of its arguments as they are."""
+        fn = self._fn
+        if with_owner(fn, {}):  # It gets a copy of an NNX module, as of any other argument.
+            recorded.add(
+                fn.__func__ if isinstance(fn, MethodType) else type(fn).__call__, name_of(fn)
+            )
+        else:
+            recorded.add(fn, name_of(fn))
+            recorded.called(fn)
+        for leaf, name in leaves:
+            recorded.add(leaf, name)
+        for value in fields:
+            recorded.add(value, type(value).__name__)
 
     def _changes(
         self, arguments: Arguments, signature: reasons.Signature, stale: list[Trace]
     ) -> list[reasons.Change]:
         if stale and stale[0].guard and (broken := stale[0].guard.broken()):
             return reasons.of_locations(broken)
-        latest = itertools.islice(reversed(self._cache.values()), _MOST_COMPARED)
-        earlier = [variants[0].signature for variants in latest]
+        with self._lock:
+            latest = itertools.islice(reversed(self._cache.values()), _MOST_COMPARED)
+            earlier = [variants[0].signature for variants in latest]
         return reasons.of_arguments(self._fn, arguments, signature, earlier)
+
+
+def _may_change_in_place(field: Any) -> bool:
+    """Whether it compares by value, and is the user's to change."""
+    kind = type(field)
+    if kind.__eq__ is object.__eq__ or library_of(kind.__module__) not in (None, "python"):
+        return False
+    return not is_plain(field)
 
 
 def _may_return(stale: Trace) -> bool:

@@ -165,3 +165,35 @@ def test_a_call_that_fails_gives_up_its_claim():
     with pytest.raises(ag.CompileError):
         ag.compile(lambda counter: counter())(counter)
     assert not locks._claims
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_threads_trace_functions_that_call_each_other_in_a_ring(count):
+    all_tracing, results = threading.Barrier(count), []
+
+    def calling(other):
+        def fn(x, depth):
+            if depth == count:
+                all_tracing.wait(PATIENCE)
+            return steps[other](x, depth - 1) + 1 if depth else x
+
+        return ag.compile(fn, static_argnums=1)
+
+    def run(step):
+        results.append(step(0.0, count))
+
+    steps = [calling((i + 1) % count) for i in range(count)]
+    threads = [threading.Thread(target=run, args=(step,), daemon=True) for step in steps]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(PATIENCE)
+    assert results == [count] * count
+
+
+def test_a_known_signature_runs_while_a_thread_traces_another():
+    gate = Gate()
+    step = ag.compile(lambda x, waits: gate.stop() if waits else x, static_argnums=1)
+    step(1.0, False), step(1, False)
+    with gate.holding(lambda: step(1.0, True)) as pool:
+        assert pool.submit(step, 2.0, False).result(PATIENCE) == 2

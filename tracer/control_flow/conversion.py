@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 from anfgrad.tracer.control_flow import runtime
-from anfgrad.tracer.control_flow.diagnosis import NEEDS_A_VALUE, diagnose
+from anfgrad.tracer.control_flow.diagnosis import NEEDS_A_VALUE, diagnose, diagnose_missing
 from anfgrad.tracer.control_flow.session import opened
 
 P = ParamSpec("P")
@@ -24,6 +24,10 @@ def convert(function: Callable[P, R]) -> Callable[P, R]:
                 return function(*args, **kwargs)
             except NEEDS_A_VALUE as error:
                 if clearer := diagnose(error, session):
+                    raise clearer from error
+                raise
+            except (TypeError, AttributeError) as error:
+                if clearer := diagnose_missing(error, session):
                     raise clearer from error
                 raise
 

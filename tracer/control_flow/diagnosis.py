@@ -1,6 +1,7 @@
 """Explain a traced value that reached Python code which could not be staged."""
 
 import linecache
+import re
 import traceback
 
 import jax
@@ -11,6 +12,26 @@ from anfgrad.tracer.control_flow.recompile import is_converted, why_not_converte
 from anfgrad.tracer.control_flow.session import Session
 
 NEEDS_A_VALUE = (jax.errors.TracerBoolConversionError, jax.errors.TracerIntegerConversionError)
+_NUMBERS_ONLY = re.compile(r"unhashable type: '\w*Tracer'|Tracer doesn't define __")
+
+
+def diagnose_missing(error: Exception, session: Session) -> CompileError | None:
+    """Python's own error for what a number has and a tracer lacks, as in `hash(n)`, has no line."""
+    if isinstance(error, AttributeError):
+        is_of_numbers = any(hasattr(kind, error.name or "") for kind in (int, float))
+        is_missing = is_of_numbers and isinstance(error.obj, jax.core.Tracer)
+    else:
+        is_missing = not isinstance(error, CompileError) and bool(_NUMBERS_ONLY.search(str(error)))
+    if not (is_missing and session.has_staged):
+        return None
+    frames = list(traceback.walk_tb(error.__traceback__))
+    frame, line = next((entry for entry in reversed(frames) if is_users_frame(entry[0])), frames[0])
+    return CompileError(
+        f"this line needs a Python value and has a traced one ({error}). A variable that a traced"
+        " loop or branch assigns is traced from then on.",
+        "Use jax.numpy's functions on it, or return it and do this outside.",
+        f"{frame.f_code.co_filename}:{line}",
+    )
 
 
 def diagnose(error: Exception, session: Session) -> CompileError | None:

@@ -39,6 +39,16 @@ _loans: dict[FunctionType, _Loan] = {}
 _lock = threading.Lock()  # For `_loans` and the `__code__` of the functions in it.
 
 
+def own_code(function: FunctionType) -> CodeType:
+    with _lock:
+        return _loans[function].own if function in _loans else function.__code__
+
+
+def borrowers_of(converted: CodeType) -> list[FunctionType]:
+    with _lock:
+        return [function for function, loan in _loans.items() if loan.converted is converted]
+
+
 class Reach:
     """The functions that one trace has found and converted."""
 
@@ -84,8 +94,7 @@ class Reach:
         """Give the function converted code if it is the user's, and say if it now has that."""
         if not is_users_function(function):
             return False
-        with _lock:
-            own = _loans[function].own if function in _loans else function.__code__
+        own = own_code(function)
         converted = converter(own, function.__globals__)
         if converted is None:
             return is_converted(own)

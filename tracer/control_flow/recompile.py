@@ -59,6 +59,10 @@ def is_converted(code: CodeType) -> bool:
     return id(code) in _already_converted
 
 
+def is_conversion_of(code: CodeType, original: object) -> bool:
+    return _converted.get(id(original)) is code
+
+
 def why_not_converted(code: CodeType) -> str | None:
     return _refusals.get(id(code))
 
@@ -71,7 +75,9 @@ def _remember(table: dict[int, Any], code: CodeType, value: object) -> None:
 def _convert(runtime: ModuleType, code: CodeType, namespace: dict[str, Any]) -> CodeType:
     node, class_name = find_definition(code, namespace)
     unshadowed_builtins = vars(builtins).keys() - namespace.keys() - {*code.co_freevars}
-    rewriter = Rewriter(code.co_filename, class_name, names_of(code).outer - unshadowed_builtins)
+    parameters = frozenset(part.arg for part in ast.walk(node) if isinstance(part, ast.arg))
+    outer_names = names_of(code).outer - unshadowed_builtins
+    rewriter = Rewriter(code.co_filename, class_name, outer_names, parameters)
     for argument in ast.walk(node.args):
         if isinstance(argument, ast.arg):
             argument.annotation = None
@@ -84,9 +90,11 @@ def _convert(runtime: ModuleType, code: CodeType, namespace: dict[str, Any]) -> 
         rewriter.rewrite_body(node)
         inner = syntax.define(_FUNCTION, node.args, node.body)
         inner.__class__ = type(node)
+    start = int(ast.get_docstring(inner) is not None)
+    first = [syntax.load(argument.arg) for argument in (*node.args.posonlyargs, *node.args.args)]
+    inner.body.insert(start, ast.Expr(rewriter.runtime("entered", *first[:1])))
     if code.co_freevars:  # The function's closure must still fit, even if a name is now unused.
-        has_docstring = ast.get_docstring(inner) is not None
-        inner.body.insert(has_docstring, ast.Nonlocal(list(code.co_freevars)))
+        inner.body.insert(start, ast.Nonlocal(list(code.co_freevars)))
 
     outer: Any = syntax.define(_FACTORY, syntax.parameters(*code.co_freevars), [inner])
     if class_name:

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from types import BuiltinMethodType
 from typing import Any
 
+import jax.numpy as jnp
+
 from anfgrad.ir.source import here
 from anfgrad.tracer import printing
 from anfgrad.tracer.control_flow import aliases, python_types
@@ -15,7 +17,7 @@ from anfgrad.tracer.control_flow.checks import holds_tracer
 from anfgrad.tracer.control_flow.conditions import python_bool, truth
 from anfgrad.tracer.control_flow.loops import any_range
 from anfgrad.tracer.control_flow.python_types import Tracer
-from anfgrad.tracer.control_flow.session import under_traced_condition
+from anfgrad.tracer.control_flow.session import refusal, under_traced_condition
 from anfgrad.tracer.control_flow.site import Site
 from anfgrad.tracer.leaves import NUMBERS
 
@@ -58,6 +60,27 @@ def formatted(value: Any) -> Any:
     return value
 
 
+def _round(number: Any, ndigits: Any = None) -> Any:
+    """JAX cannot round an integer to tens. As in Python, a tie goes to the even multiple."""
+    number = python_types.number(number)
+    is_integer = isinstance(number, Tracer) and jnp.issubdtype(number.dtype, jnp.integer)
+    if not is_integer or ndigits is None or operator.index(ndigits) >= 0:
+        return round(number, ndigits)
+    unit, most = 10 ** -operator.index(ndigits), jnp.iinfo(number.dtype).max
+    if unit > 2 * most:
+        return number * 0
+    if unit > most:
+        cause = f"round() to a multiple of {unit} outgrows a traced {number.dtype}."
+        raise refusal(cause, "Make the number a float first.", here())
+    quotient, rest = divmod(number, unit)
+    is_up = (rest > unit // 2) | ((rest == unit // 2) & (quotient % 2 == 1))
+    return jnp.where(is_up, quotient + 1, quotient) * unit
+
+
+def _divmod(left: Any, right: Any, /) -> Any:
+    return divmod(python_types.number(left), python_types.number(right))
+
+
 def _checking(check: Callable[[Any], Any], builtin: Callable) -> Callable:
     def checked(*values: Any, **options: Any) -> Any:
         for value in (*values, *options.values()):
@@ -72,9 +95,11 @@ _REPLACEMENTS: dict[int, Callable] = {
     id(print): _print,
     id(bool): lambda value=False, /: python_bool(value),
     id(isinstance): _isinstance,
+    id(round): _round,
+    id(divmod): _divmod,
     id(min): functools.partial(_extreme, min, operator.lt),
     id(max): functools.partial(_extreme, max, operator.gt),
-    **{id(f): _checking(formatted, f) for f in (str, repr, format)},
+    **{id(f): _checking(formatted, f) for f in (str, repr, ascii, format)},
     **{id(f): _checking(aliases.iterated, f) for f in (list, tuple, iter, enumerate, zip)},
 }
 

@@ -42,8 +42,14 @@ class Exit(enum.Enum):
 
 
 class Rewriter(ExpressionRewriter):
-    def __init__(self, file: str, class_name: str | None, outer_names: frozenset[str]) -> None:
-        super().__init__(file, Scope(class_name), outer_names)
+    def __init__(
+        self,
+        file: str,
+        class_name: str | None,
+        outer_names: frozenset[str],
+        parameters: frozenset[str],
+    ) -> None:
+        super().__init__(file, Scope(class_name), outer_names, parameters)
         self._block_numbers = itertools.count()
 
     @contextlib.contextmanager

@@ -6,6 +6,7 @@ it. So while conditions are concrete, none of our frames lies between the user's
 
 import ast
 import dataclasses
+import itertools
 from typing import Any
 
 from anfgrad.tracer.control_flow import syntax
@@ -14,6 +15,7 @@ from anfgrad.tracer.control_flow.syntax import call, load, located, thunk
 
 RUNTIME = "<anfgrad runtime>"
 _LEFT, _RIGHT = "<left>", "<right>"
+_call_numbers = itertools.count()  # Ties the report of an argument to that of its callee.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,9 +31,12 @@ class Scope:
 
 
 class ExpressionRewriter(ast.NodeTransformer):
-    def __init__(self, file: str, scope: Scope, outer_names: frozenset[str]) -> None:
+    def __init__(
+        self, file: str, scope: Scope, outer_names: frozenset[str], parameters: frozenset[str]
+    ) -> None:
         self.file, self.scope = file, scope
         self.outer_names = outer_names  # The function's globals and closure variables.
+        self.parameters = parameters  # Its own, and those of the functions within it.
         self.sites: dict[
             str, Site
         ] = {}  # By the string constant that stands for each in the syntax.
@@ -137,8 +142,8 @@ class ExpressionRewriter(ast.NodeTransformer):
 
     def _identity_test(self, node: ast.Compare) -> ast.AST:
         text = ast.Constant(ast.unparse(node))
-        self.generic_visit(node)
-        result: ast.expr = self.runtime("identical", text, node.left, node.comparators[0])
+        sides = self._held(node.left), self._held(node.comparators[0])
+        result: ast.expr = self.runtime("identical", text, *sides)
         if isinstance(node.ops[0], ast.IsNot):
             result = ast.UnaryOp(ast.Not(), result)
         return located(result, node)
@@ -149,12 +154,15 @@ class ExpressionRewriter(ast.NodeTransformer):
     def visit_Name(self, node: ast.Name, whole: bool = True) -> ast.expr:
         if not isinstance(node.ctx, ast.Load):
             return node
+        value: ast.expr = node
         if node.id in self.scope.checked:
-            return located(self.runtime("read", node), node)
-        if (name := self.stored_name(node.id)) in self.outer_names:
+            value = located(self.runtime("read", node), node)
+        elif (name := self.stored_name(node.id)) in self.outer_names:
             report = ast.Constant(name), thunk(load(node.id)), ast.Constant(whole)
-            return located(self.runtime("outer", node, *report), node)
-        return node
+            value = located(self.runtime("outer", node, *report), node)
+        if whole and node.id in self.parameters:
+            return located(self.runtime("used", value), node)
+        return value
 
     def visit_Attribute(self, node: ast.Attribute, whole: bool = True) -> ast.expr:
         key, read = self.stored_name(node.attr), isinstance(node.ctx, ast.Load)
@@ -171,32 +179,46 @@ class ExpressionRewriter(ast.NodeTransformer):
 
     def _owner(self, hook: str, node: ast.expr, key: Any, read: bool, whole: bool) -> ast.expr:
         """Rewrite an expression of which one part is taken, and report that part."""
+        report = map(ast.Constant, (key, read, whole))
+        return located(self.runtime(hook, self._held(node), *report), node)
+
+    def _held(self, node: ast.expr) -> ast.expr:
+        """Rewrite an expression whose value is not used whole here."""
         if isinstance(node, ast.Name | ast.Attribute | ast.Subscript):
-            owner = getattr(self, f"visit_{type(node).__name__}")(node, whole=False)
-        else:
-            owner = self.visit(node)
-        return located(self.runtime(hook, owner, *map(ast.Constant, (key, read, whole))), node)
+            return getattr(self, f"visit_{type(node).__name__}")(node, whole=False)
+        return self.visit(node)
+
+    def _argument(self, node: ast.expr, number: int) -> ast.expr:
+        """Whether an argument is used whole depends on the callee, and so is decided as it runs."""
+        if isinstance(node, ast.Name | ast.Attribute | ast.Subscript):
+            return located(self.runtime("passed", self._held(node), ast.Constant(number)), node)
+        return self._through("reach", node)
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
+        number = next(_call_numbers)
         match node:
             case ast.Call(func=ast.Name("super"), args=[]) if self.scope.self_name:
                 node.args = [located(load(n), node) for n in ("__class__", self.scope.self_name)]
                 return node
             case ast.Call(func=ast.Name("type"), args=[ast.Name() as name]):
-                checked = self.runtime("inspected", ast.Constant("type()"), self.visit(name))
+                checked = self.runtime("inspected", ast.Constant("type()"), self._held(name))
                 node.args = [located(checked, name)]
             case ast.Call(func=ast.Name("vars"), args=[ast.Name() | ast.Attribute() as of]):
                 node.args = [self._owner("with_attribute", of, "__dict__", True, True)]
             case ast.Call(func=ast.Name("print") | ast.Attribute(ast.Name(), "print")):
                 node.args = [self.printed(argument, node.func) for argument in node.args]
             case _:
-                node.args = [self._through("reach", argument) for argument in node.args]
+                node.args = [self._argument(argument, number) for argument in node.args]
         for keyword in node.keywords:
-            keyword.value = self._through("reach", keyword.value)
+            if keyword.arg is None:
+                keyword.value = self._through("reach", keyword.value)
+            else:
+                keyword.value = self._argument(keyword.value, number)
         if isinstance(node.func, ast.Attribute) and node.func.end_lineno != node.lineno:
             # Python reports each call of a chain that spans lines at the method's own line.
             node.lineno, node.col_offset = node.func.end_lineno or node.lineno, 0
-        node.func = self._through("callee", node.func)
+        function = self.runtime("callee", self._held(node.func), ast.Constant(number))
+        node.func = located(function, node.func)
         return node
 
     def printed(self, node: ast.expr, printer: ast.expr | None = None) -> ast.expr:

@@ -26,9 +26,13 @@ from anfgrad.tracer.control_flow.replaced_builtins import formatted, replacement
 from anfgrad.tracer.control_flow.session import active, opened, refusal, under_traced_condition
 from anfgrad.tracer.control_flow.site import Site
 from anfgrad.tracer.guards.read_hooks import (
+    calling,
+    entered,
+    handed,
     imported,
     may_rebind,
     outer,
+    used,
     watching,
     with_attribute,
     with_item,
@@ -36,6 +40,7 @@ from anfgrad.tracer.guards.read_hooks import (
 
 __all__ = [
     "endless_loop",
+    "entered",
     "field",
     "for_loop",
     "formatted",
@@ -51,6 +56,7 @@ __all__ = [
     "text",
     "text_now",
     "truth",
+    "used",
     "while_loop",
     "with_attribute",
     "with_item",
@@ -69,9 +75,14 @@ def reach(value: Any) -> Any:
     return value
 
 
-def callee(function: Any) -> Any:
+def passed(value: Any, call: int) -> Any:
+    """A variable, an attribute or an item that is an argument of the call with this number."""
+    return handed(reach(value), call)
+
+
+def callee(function: Any, call: int) -> Any:
     """What to call where the user's code calls `function`."""
-    return watching(replacement_for(reach(function)))
+    return _pow if function is pow else watching(replacement_for(calling(reach(function), call)))
 
 
 def read(value: Any) -> Any:
@@ -193,6 +204,16 @@ def power(site: Site, base: Any, exponent: Any) -> Any:
         check_at_run_time(site, exponent >= 0, lambda: message)
         _check_fits(site, operator.pow, base, exponent)
     return base**exponent
+
+
+def _pow(base: Any, exp: Any, mod: Any = None) -> Any:
+    """The builtin, with the checks of `**`."""
+    if mod is None:
+        return power(Site(here() or ""), number(base), number(exp))
+    if any(isinstance(operand, Tracer) for operand in (base, exp, mod)):
+        cause = "pow() with a modulus needs Python ints, and has a traced value."
+        raise refusal(cause, "Multiply in a loop, and take the remainder each time.", here())
+    return pow(base, exp, mod)
 
 
 def shifted(site: Site, value: Any, bits: Any) -> Any:

@@ -2,10 +2,12 @@
 
 import operator
 from collections.abc import Callable, Hashable, Mapping
+from types import CodeType
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from anfgrad.tracer.control_flow.recompile import is_conversion_of
 from anfgrad.tracer.leaves import exact_key
 
 _PLAIN = (int, float, complex, str, bytes, type(None), np.generic, frozenset, range)
@@ -25,6 +27,7 @@ class Location(NamedTuple):
     name: str
     get: Callable[[], Any]  # Every call of the step runs it, so it is a C function if possible.
     value: Any
+    is_copy: bool = False  # `get` makes a new object each time, such as the keys of a dict.
 
     def now(self) -> Any:
         try:
@@ -34,6 +37,13 @@ class Location(NamedTuple):
 
     def holds(self) -> bool:
         now = self.now()
+        if self.is_copy:
+            try:
+                return bool(now == self.value)
+            except ValueError:  # An array within it has been replaced.
+                return False
+        if type(now) is CodeType and is_conversion_of(now, self.value):
+            return True  # The function is being traced, and gets its own code back afterwards.
         return now is self.value or (
             is_plain(now) and is_plain(self.value) and exact_key(now) == exact_key(self.value)
         )
@@ -49,12 +59,18 @@ def is_plain(value: Any) -> bool:
 class Guard:
     def __init__(self, locations: Mapping[Hashable, Location]) -> None:
         self.locations = locations
-        self._getters = [location.get for location in locations.values()]
-        self._values = [location.value for location in locations.values()]
+        stored = [location for location in locations.values() if not location.is_copy]
+        self._getters = [location.get for location in stored]
+        self._values = [location.value for location in stored]
+        copied = [location for location in locations.values() if location.is_copy]
+        self._copiers = [location.get for location in copied]
+        self._copies = [location.value for location in copied]
 
     def holds(self) -> bool:
         try:
-            if all(map(operator.is_, map(operator.call, self._getters), self._values)):
+            if all(map(operator.is_, map(operator.call, self._getters), self._values)) and (
+                not self._copies or list(map(operator.call, self._copiers)) == self._copies
+            ):
                 return True
         except (IndexError, ValueError):
             pass

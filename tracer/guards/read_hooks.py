@@ -1,12 +1,13 @@
 """What converted code calls to report each read from outside.
 
-`whole` says that the code uses the value itself, as in `f(config)`, and not only one attribute or
+`whole` says that the code uses the value itself, as in `[*config]`, and not only one attribute or
 item of it, as in `config.rate`.
 """
 
 import copy
 import dataclasses
 import importlib.util
+import inspect
 import sys
 from collections.abc import Callable
 from types import FunctionType
@@ -26,6 +27,32 @@ def outer(value: T, name: str, reader: Callable[[], Any], whole: bool) -> T:
     if active.reads:
         active.reads.ran.add(id(reader.__code__))
         active.reads.variable(reader, name, read=True, whole=whole)
+    return value
+
+
+def entered(first: object = None) -> None:
+    """The caller of this hook has begun to run, with this first argument."""
+    if active.reads and (frame := inspect.currentframe()) and frame.f_back:
+        active.reads.entered(frame.f_back.f_code, first)
+
+
+def used(value: T) -> T:
+    """The value of a parameter, which is used whole."""
+    if active.reads:
+        active.reads.use(value)
+    return value
+
+
+def calling(function: T, call: int) -> T:
+    if active.reads and not active.reads.called(function):
+        active.reads.silent_calls.add(call)
+    return function
+
+
+def handed(value: T, call: int) -> T:
+    """An argument of a call. A callee that reports no reads may read all of it."""
+    if active.reads and call in active.reads.silent_calls:
+        active.reads.use(value)
     return value
 
 

@@ -8,6 +8,7 @@ import jax
 
 from anfgrad.tracer.nnx.flax_compat import namespace
 from anfgrad.tracer.nnx.heap import Heap, Patch, identical, interned, is_object, is_variable
+from anfgrad.tracer.objects import is_pytree_node
 from anfgrad.tracer.python_compat import contents_of_all, referents
 
 _CACHED_SNAPSHOTS = 8
@@ -61,7 +62,7 @@ def _containers(namespaces: list[dict[str, Any]]) -> list[Any]:
     found, pending = {}, list(namespaces)
     while pending:
         value = pending.pop()
-        is_node = value is not None and not jax.tree_util.all_leaves([value])
+        is_node = value is not None and is_pytree_node(value)
         if is_node and not is_object(value) and id(value) not in found:
             found[id(value)] = value
             pending += referents(value)

@@ -27,6 +27,11 @@ def namespace(module: object) -> dict[str, Any]:
     return vars(module)
 
 
+def is_bookkeeping(name: str) -> bool:
+    """Whether this entry of a module's `namespace` is Flax's own, and no attribute of the model."""
+    return name.startswith("_pytree__")
+
+
 def empty_module(kind: type) -> Any:
     """An NNX module that is complete once its `namespace` is filled."""
     return object.__new__(kind)

@@ -83,6 +83,23 @@ def is_patch(value: object) -> bool:
     return type(value) is Patch
 
 
+def variable_paths(definition: PatchDef) -> list[str]:
+    """The attributes that lead from the root to each of the Variables, as in ".linear.kernel"."""
+    paths: dict[int, str] = {}
+
+    def visit(value_def: ValueDef, path: str) -> None:
+        for kind, held, _ in value_def.leaves:
+            if kind is LeafKind.DICT:
+                visit(held, path)
+            elif kind is LeafKind.OBJECT and held != definition.root:
+                paths.setdefault(held, path)
+
+    for i, name, value_def in definition.edits:  # An object comes after the one that holds it.
+        if name is not None and value_def is not None:
+            visit(value_def, f"{paths.get(i, '')}.{name}")
+    return [paths.get(i, "") for i in definition.variables]
+
+
 class Contents(NamedTuple):
     """What one object holds at one moment."""
 

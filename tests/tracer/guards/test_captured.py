@@ -310,10 +310,11 @@ def test_sink_and_outer_transforms_see_the_change():
         assert jax.grad(lambda x: step(X, x)[0])(X) == rate
 
 
-def test_function_that_reads_only_libraries_has_no_guard():
+def test_function_that_reads_only_libraries_checks_only_its_code():
     step = ag.compile(lambda x: lax.sin(jnp.sum(x)))
     step(X)
-    assert step._last[1].guard is None
+    (location,) = step._last[1].guard.locations.values()
+    assert location.value is step.fn.__code__
 
 
 def test_traced_value_left_in_an_attribute_is_named(caplog):

@@ -1,0 +1,55 @@
+"""What Python does to find an attribute or to make a call, worked out without running any code."""
+
+import functools
+import inspect
+from collections.abc import Iterator
+from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any
+
+from anfgrad.ir.source import library_of
+from anfgrad.tracer.guards.guard import MISSING
+from anfgrad.tracer.objects import instance_fields
+
+_MOST_WRAPPERS = 6
+
+
+def callees(value: Any) -> Iterator[Any]:
+    """`value`, what a call of it goes on to call, and so on."""
+    for _ in range(_MOST_WRAPPERS):
+        if value is None:
+            return
+        yield value
+        value = _callee(value)
+
+
+def _callee(value: Any) -> Any:
+    if isinstance(value, MethodType | staticmethod | classmethod):
+        return value.__func__
+    if isinstance(value, property):
+        return value.fget
+    if isinstance(value, functools.partial | functools.cached_property):
+        return value.func
+    if not callable(value) or library_of(type(value).__module__) == "anfgrad":
+        return None
+    fields = instance_fields(value)
+    return fields.get("__wrapped__", inspect.getattr_static(type(value), "__call__", None))
+
+
+def is_self_of(function: FunctionType, value: Any) -> bool:
+    members = (vars(base).get(function.__name__) for base in type(value).__mro__)
+    return function.__code__.co_argcount > 0 and any(
+        (member.fget if isinstance(member, property) else member) is function for member in members
+    )
+
+
+def is_stored(owner: Any, key: str, found: Any) -> bool:
+    """Whether reading the attribute runs no code, and gives the same object each time."""
+    if found is MISSING:
+        return not isinstance(owner, ModuleType) and not hasattr(type(owner), "__getattr__")
+    if isinstance(found, MemberDescriptorType):
+        return not isinstance(owner, type)
+    if isinstance(owner, type):
+        return isinstance(found, FunctionType) or not hasattr(type(found), "__get__")
+    is_own = instance_fields(owner).get(key, MISSING) is found
+    intercepts = isinstance(type(owner).__getattribute__, FunctionType)
+    return not intercepts and (is_own or not hasattr(type(found), "__get__"))

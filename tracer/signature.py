@@ -139,7 +139,7 @@ class Arguments:
         while pending:
             value = pending.pop()
             if isinstance(value, PyTreeDef):
-                kind, static = value.node_data() or (None, None)
+                kind, static = value.node_data() or (None, ())
                 pending += [*value.children(), tuple(static) if kind is dict else static]
             elif isinstance(value, tuple):
                 pending += value

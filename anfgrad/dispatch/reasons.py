@@ -172,8 +172,8 @@ def _differences(name: str, value: Any, old: _Tree, new: _Tree) -> Iterator[Chan
     elif before == after and is_patch(value):
         (old_values, old_arrays), (values, arrays) = old.children(), new.children()
         variables = zip(variable_paths(value.definition), value.values)
-        for (path, part), *trees in zip(variables, old_values.children(), values.children()):
-            yield from _differences(name + path, part, *trees)
+        for (suffix, part), *trees in zip(variables, old_values.children(), values.children()):
+            yield from _differences(name + suffix, part, *trees)
         for part, *trees in zip(value.arrays, old_arrays.children(), arrays.children()):
             yield from _differences(name, part, *trees)
     elif before == after and len(old.children()) == len(new.children()):

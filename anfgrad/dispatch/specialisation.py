@@ -67,7 +67,7 @@ class Specialisation:
             closed = close(of_arrays, arguments.types, name_of(fn), only_tracers=False)
         self._closed = closed
         self._capture = Stage("capture", time.perf_counter() - start, closed.captured)
-        known = reads.active.reads.parameters if reads.active.reads else set()
+        known = reads.active.reads.record.parameters if reads.active.reads else set()
         self._closed_over = known.union(closed.touched).difference(self._passed)
         self._inspects_passed = not known.isdisjoint(self._passed)
         self.holds_tracers = any(isinstance(a.value, jax.core.Tracer) for a in closed.graph.arrays)

@@ -167,7 +167,7 @@ class Traces:
             with _epoch.current(is_stale=bool(stale)):
                 specialisation = specialise()
         if not is_tracing():
-            reasons.warn_of_leaks(name_of(self._fn), recorded.leaks())
+            reasons.warn_of_leaks(name_of(self._fn), recorded.record.leaks())
         if guard := recorded.guard():
             _epoch.watch(guard)
         replaced = [trace for trace in stale if trace.is_prepared]
@@ -180,16 +180,13 @@ class Traces:
         """The trace gets the function and the static parts of its arguments as they are."""
         fn = self._fn
         if with_owner(fn, {}):  # It gets a copy of an NNX module, as of any other argument.
-            recorded.add(
-                fn.__func__ if isinstance(fn, MethodType) else type(fn).__call__, name_of(fn)
-            )
-        else:
-            recorded.add(fn, name_of(fn))
-            recorded.called(fn)
+            fn = fn.__func__ if isinstance(fn, MethodType) else type(fn).__call__
+        recorded.add(fn, name_of(self._fn))
+        recorded.called(fn)
         for leaf, name in leaves:
             recorded.add(leaf, name)
         for value in fields:
-            recorded.add(value, type(value).__name__)
+            recorded.hold(value, type(value).__name__)
 
     def _changes(
         self, arguments: Arguments, signature: reasons.Signature, stale: list[Trace]
@@ -204,7 +201,7 @@ class Traces:
 
 def _may_change_in_place(field: Any) -> bool:
     """Whether it compares by value, and is the user's to change."""
-    kind = type(field)
+    kind: Any = type(field)
     if kind.__eq__ is object.__eq__ or library_of(kind.__module__) not in (None, "python"):
         return False
     return not is_plain(field)

@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
-from anfgrad.ir.source import library_of
+from anfgrad.ir.source import is_users_function, library_of
 from anfgrad.tracer.guards.guard import MISSING
-from anfgrad.tracer.objects import instance_fields
+from anfgrad.tracer.objects import cell_value, closure_cells, instance_fields
 
+MUTABLE = (dict, list, set)
+MUTATORS = frozenset({"add", "append", "clear", "extend", "insert", "update"})
 _MOST_WRAPPERS = 6
 
 
@@ -33,6 +35,17 @@ def _callee(value: Any) -> Any:
         return None
     fields = instance_fields(value)
     return fields.get("__wrapped__", inspect.getattr_static(type(value), "__call__", None))
+
+
+def wrapped_callables(wrapper: Any) -> list[Any]:
+    """What a library's function or callable object holds to call. The user's would report it."""
+    parts = list(instance_fields(wrapper).values())
+    if isinstance(wrapper, FunctionType):
+        parts += [cell_value(cell, None) for cell in closure_cells(wrapper).values()]
+        is_users = is_users_function(wrapper)
+    else:
+        is_users = library_of(type(wrapper).__module__) is None
+    return [] if is_users or isinstance(wrapper, type) else list(filter(callable, parts))
 
 
 def is_self_of(function: FunctionType, value: Any) -> bool:

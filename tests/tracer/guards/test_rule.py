@@ -88,6 +88,8 @@ class Model(nnx.Module):
             x = layer(x)
         return self.activation(self.heads["a"](self.first(x))) * self.rate * self.settings.rate
 
+    def loss(self, x): return self(x).sum()
+
 class Wider(nnx.Linear):
     def __call__(self, x): return 2 * super().__call__(x)
 
@@ -115,6 +117,8 @@ def total(tree): return sum(jax.tree.leaves(tree))
 def weight_of(teacher): return teacher.w
 def first_of(*trees): return trees[0].w
 def same(tree): return tree
+@ag.compile
+def quiet(x): return x if Settings.rate else Settings.epoch * x
 def rate_of(options): return options["rate"]
 
 child, layer, model, wider = Child(), linear(0), Model(), Wider(2, 2, rngs=nnx.Rngs(0))
@@ -127,6 +131,11 @@ by_value = Teacher(2.0, settings=types.SimpleNamespace(rate=2.0))
 weights, ordered = {"a": 1.0, "b": 2.0}, collections.OrderedDict(a=1.0, b=2.0)
 options, partial = {"rate": 2.0, "epoch": 0}, functools.partial(helper, rate=2.0)
 leaves_of_teacher, inner = functools.partial(jax.tree.leaves, teacher), ag.compile(helper)
+compiled_model, partial_tree = ag.compile(model), jax.tree_util.Partial(weight_of, teacher)
+def backward(_, g): return (options["rate"] * g,)
+def edited_backward(_, g): return (7 * g,)
+custom = jax.custom_vjp(same)
+custom.defvjp(lambda x: (x, None), backward)
 eye = lambda: nnx.Param(3 * jnp.eye(2))
 """
 
@@ -137,6 +146,12 @@ CLOSED_OVER = [
     ("x @ layer.kernel", "layer.kernel = eye()"),
     ("bound(x)", "layer.kernel = eye()"),
     ("mapped(x[None])", "layer.kernel = eye()"),
+    ("jax.jit(Model.__call__)(model, x)", "model.first.kernel = eye()"),
+    ("ag.grad(model.loss)(x)", "model.first.kernel = eye()"),
+    ("compiled_model(x)", "model.first.kernel = eye()"),
+    ("jax.jit(lambda g: g())(partial_tree) * x", "teacher.w = 3.0"),
+    ("jax.grad(lambda x: custom(x).sum())(x)", "backward.__code__ = edited_backward.__code__"),
+    ("ag.grad(lambda x: custom(x).sum())(x)", "options['rate'] = 3.0"),
     ("wider(x)", "wider.kernel = eye()"),
     ("stack(x)", "stack[0] = linear(5)"),
     ("stack(x)", "stack.append(linear(5))"),
@@ -299,6 +314,8 @@ def test_equal_static_field_that_is_another_object(tmp_path):
     ("body", "between"),
     [
         ("x = model(x)", "model.epoch += 1; nnx.split(model)"),
+        ("x = model.rate * x", "model.first.bias[...] += 1"),
+        ("x = quiet(x)", "Settings.epoch += 1"),
         ("x = layer(x)", "nnx.update(layer, nnx.state(layer)); ag.compile(same)(layer)"),
         ("x = weight_of(teacher) * teacher.weight() * x", "teacher.epoch += 1"),
         ("x = x if teacher is None else rate_of(options) * x", "teacher.epoch += 1"),
@@ -339,6 +356,14 @@ class Trainer(nnx.Module):
     for _ in range(3):
         step(X)
     assert not caplog.messages
+
+
+def test_function_in_a_static_field_that_is_never_called(tmp_path):
+    names = script(tmp_path, "model.report = lambda: Settings.epoch\n")
+    step, traces = counted(lambda model, x: model(x), interpret=True)
+    for names["Settings"].epoch in range(3):
+        step(names["model"], X)
+    assert len(traces) == 1
 
 
 def test_helper_that_another_thread_is_tracing_has_not_changed():

@@ -105,3 +105,10 @@ def test_linen_state_changes_with_keys_and_variables_and_not_with_calls(action, 
     found, _ = Model().apply(variables, rngs={"noise": jax.random.key(0)}, mutable="stats")
     assert found == change
     assert compat.linen_state(Settings()) is None
+
+
+def test_bookkeeping_is_all_that_flax_adds_to_a_namespace():
+    module = nnx.Module()
+    module.weight = nnx.Param(1.0)
+    own = [name for name in compat.namespace(module) if not compat.is_bookkeeping(name)]
+    assert own == ["weight"]

@@ -206,7 +206,7 @@ def _of_leaf(old: _Leaf, new: _Leaf) -> Change | None:
             return None
         if old.is_committed:
             return Change(f"is no longer committed to {new.detail}", _FOR_PLACEMENT)
-        cause = "as a restored checkpoint or jax.device_put leaves it"
+        cause = "as by a restore or jax.device_put"
         return Change(f"is now committed to {new.detail}, {cause}", _FOR_PLACEMENT)
     if old.is_parameter:
         return Change("aliases other Parameters than before")

@@ -51,6 +51,7 @@ class Reads:
         self._opened: set[tuple[int, bool]] = set()
         self._functions: dict[FunctionType, None] = {}
         self._may_have_run: set[FunctionType] = set()  # Those that were called or handed on.
+        self._filled: list[tuple[Any, str]] = []  # Cached properties that the trace computes.
         self._entered: set[tuple[int, type]] = set()
         self._users_classes: Callable[[type], list[type]] = functools.cache(users_classes)
         self.ran: set[int] = set()  # The ids of the code objects that have reported anything.
@@ -167,8 +168,8 @@ class Reads:
             return
         name = f"{self.record.name_of(owner)}.{key}"
         if key == "__dict__":
-            self.record.follow(instance_fields(owner), name)
-            self._open(instance_fields(owner), read)
+            self.record.follow(fields := instance_fields(owner), name)
+            self._open(fields, read)
             return
         found = inspect.getattr_static(owner, key, MISSING)
         is_held = is_stored(owner, key, found)
@@ -186,6 +187,8 @@ class Reads:
             self._note((id(owner), ".", key), name, get, read, whole)
         elif not is_held:
             self.add(found, name)
+            if isinstance(found, functools.cached_property):
+                self._filled.append((owner, key))
             if whole and isinstance(found, FunctionType):  # A bound method is handed on.
                 self._open(owner, read)
             if found is MISSING:
@@ -195,7 +198,7 @@ class Reads:
     def _member(self, owner: Any, key: str, *, read: bool, whole: bool) -> Any:
         """Record each place where Python looks for an attribute, and give the class's entry."""
         if issubclass(type(owner), type) and key != "__call__":
-            return self._in_classes(owner.__mro__, key, read, whole)
+            return self._in_classes((*owner.__mro__, *type(owner).__mro__), key, read, whole)
         found = self._in_classes(type(owner).__mro__, key, read, whole)
         if owner in self.record and not issubclass(type(owner), type):
             if self._users_classes(type(owner)):
@@ -273,6 +276,8 @@ class Reads:
 
     def guard(self) -> Guard | None:
         """A check of all that the trace read and did not change. None if there is nothing."""
+        for owner, key in list(self._filled):
+            self.attribute(owner, key, read=True, whole=False)
         searched: set[tuple[FunctionType, bool]] = set()
         while pending := [
             (function, may_have_run)
@@ -345,6 +350,8 @@ class Reads:
             self.record.note_copy(
                 (id(node), len), f"{name}.get_metadata()", node.get_metadata, True
             )
+            for key, value in node.get_metadata().items():
+                self._take(value, f"{name}.{key}")
             return
         fields = instance_fields(node)
         if is_object(node):  # Each of its attributes is a part, and so a new one counts.
@@ -352,6 +359,8 @@ class Reads:
             self.record.note_copy((id(node), len), f"tuple(vars({name}))", get, True)
         for key in itertools.filterfalse(is_bookkeeping, list(fields)):
             self._field(node, key, True, True)
+        for method in ("tree_flatten", "tree_flatten_with_keys"):  # It may reach into a field.
+            self.add(self._in_classes(type(node).__mro__, method, True, False), method)
         for key in slot_fields(node):
             get = functools.partial(getattr, node, key, MISSING)
             self._note((id(node), ".", key), f"{name}.{key}", get, True, True)

@@ -73,6 +73,22 @@ class Slotted:
     @classmethod
     def tree_unflatten(cls, _, parts): return cls(*parts)
 
+@jax.tree_util.register_pytree_node_class
+class Boxed:
+    def __init__(self, w): self.box = types.SimpleNamespace(w=w)
+    def tree_flatten(self): return (self.box.w,), None
+    @classmethod
+    def tree_unflatten(cls, _, parts): return cls(*parts)
+
+class Meta(type):
+    rate = 2.0
+
+class Operand(metaclass=Meta):
+    def __init__(self): self.scale = 2.0
+    def __mul__(self, x): return self.scale * x
+    @functools.cached_property
+    def cached(self): return 2.0
+
 def linear(seed): return nnx.Linear(2, 2, rngs=nnx.Rngs(seed))
 
 class Model(nnx.Module):
@@ -136,6 +152,7 @@ def backward(_, g): return (options["rate"] * g,)
 def edited_backward(_, g): return (7 * g,)
 custom = jax.custom_vjp(same)
 custom.defvjp(lambda x: (x, None), backward)
+boxed, operand, tagged = Boxed(2.0), Operand(), nnx.Param(1.0, settings=Settings())
 eye = lambda: nnx.Param(3 * jnp.eye(2))
 """
 
@@ -214,6 +231,12 @@ CLOSED_OVER = [
     ("child.inherited_rate(x)", "Base.rate = 3.0"),
     ("child.inherited_scale(x)", "Base.scale = property(edited_getter)"),
     ("frozen(x)", "frozen.settings.rate = 3.0"),
+    ("total(boxed) * x", "boxed.box.w = 3.0"),
+    ("operand * x", "operand.scale = 3.0"),
+    ("operand.cached * x", "operand.cached = 3.0"),
+    ("Operand.rate * x", "Meta.rate = 3.0"),
+    ("vars(Model)['rate'] * x", "Model.rate = 3.0"),
+    ("tagged.settings.rate * x", "tagged.settings.rate = 3.0"),
     ("jnp.array([*weights.values()])", "weights['a'] = weights.pop('a')"),
     ("jnp.array([weights[key] for key in weights])", "weights['a'] = weights.pop('a')"),
     ("jnp.array(jax.tree.leaves(ordered))", "ordered.move_to_end('a')"),

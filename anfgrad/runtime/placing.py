@@ -16,6 +16,7 @@ from anfgrad.backend_xla.targets import target_of
 from anfgrad.ir import ops
 from anfgrad.ir.errors import CompileError, refuse
 from anfgrad.ir.graph import Graph
+from anfgrad.ir.jax_compat import SHARD_MAP
 from anfgrad.ir.source import here, where
 from anfgrad.ir.target import Target
 from anfgrad.ir.types import Type
@@ -47,7 +48,7 @@ def check_named_meshes(graph: Graph, boundary: Boundary) -> None:
     if not jax.sharding.get_abstract_mesh().empty:
         named.append((jax.sharding.get_mesh(), here()))
     for node in (node for inner in graph.walk() for node in inner.nodes):
-        if isinstance(node.op, ops.Prim) and node.op.name in ("sharding_constraint", "shard_map"):
+        if isinstance(node.op, ops.Prim) and node.op.name in ("sharding_constraint", SHARD_MAP):
             params = node.op.params
             mesh = getattr(params.get("sharding"), "mesh", params.get("mesh"))
             named.append((mesh, where(node.source) or here()))
@@ -60,19 +61,19 @@ def check_named_meshes(graph: Graph, boundary: Boundary) -> None:
             )
 
 
-def placed(array: Any, sharding: Sharding | None, is_donated: bool) -> Any:
-    # The CPU back end may borrow a NumPy array's memory, which a donation would then overwrite.
+def placed(array: Any, sharding: Sharding | None, is_kept: bool) -> Any:
+    """JAX may borrow a NumPy array's memory, so one that outlives the call is copied first."""
     return jax.device_put(
-        array.copy() if is_donated and isinstance(array, np.ndarray) else array, sharding
+        array.copy() if is_kept and isinstance(array, np.ndarray) else array, sharding
     )
 
 
 def placed_on_mesh(
-    array: Any, type: Type, sharding: NamedSharding, batch_axis: int | None, is_donated: bool
+    array: Any, type: Type, sharding: NamedSharding, batch_axis: int | None, is_kept: bool
 ) -> Any:
     if batch_axis is None or sharding.is_fully_addressable or is_global(array):
         # Where several processes give a value of their own, JAX checks that it is the same.
-        return placed(array, sharding, is_donated)
+        return placed(array, sharding, is_kept)
     slices = sharding.addressable_devices_indices_map(type.shape).values()
     starts = {index[batch_axis].start for index in slices}  # type: ignore[index]
     rows = len(starts) * sharding.shard_shape(type.shape)[batch_axis]

@@ -25,7 +25,7 @@ from typing import Any
 
 from anfgrad.ir.source import is_users_function, library_of, users_classes
 from anfgrad.tracer.control_flow import session
-from anfgrad.tracer.control_flow.reach import borrowers_of, own_code
+from anfgrad.tracer.control_flow.reach import functions_running, own_code
 from anfgrad.tracer.control_flow.recompile import Converter, is_converted
 from anfgrad.tracer.guards.estimate import estimate
 from anfgrad.tracer.guards.guard import MISSING, Guard, Location
@@ -107,7 +107,7 @@ class Reads:
             return
         self._entered.add((id(code), kind))
         self.ran.add(id(code))
-        functions = borrowers_of(code)
+        functions = functions_running(code)
         for function in functions:
             self._function(function)
         ids = set(map(id, functions))

@@ -73,7 +73,7 @@ class Specialisation:
             closed = differentiable(traced, by_every_input).closed if is_tracing() else traced()
         self._closed = closed
         self._capture = Stage("capture", time.perf_counter() - start, closed.captured)
-        known = reads.active.reads.parameters if reads.active.reads else set()
+        known = reads.active.reads.record.parameters if reads.active.reads else set()
         self._closed_over = known.union(closed.touched).difference(self._passed)
         self._inspects_passed = not known.isdisjoint(self._passed)
         self.holds_tracers = any(isinstance(a.value, jax.core.Tracer) for a in closed.graph.arrays)

@@ -39,6 +39,16 @@ _swapped: dict[FunctionType, _SwappedCode] = {}
 _lock = threading.Lock()  # For `_swapped` and the `__code__` of the functions in it.
 
 
+def own_code(function: FunctionType) -> CodeType:
+    with _lock:
+        return _swapped[function].own if function in _swapped else function.__code__
+
+
+def functions_running(converted: CodeType) -> list[FunctionType]:
+    with _lock:
+        return [function for function, code in _swapped.items() if code.converted is converted]
+
+
 class Reach:
     """The functions that one trace has found and converted."""
 
@@ -84,8 +94,7 @@ class Reach:
         """Give the function converted code if it is the user's, and say if it now has that."""
         if not is_users_function(function):
             return False
-        with _lock:
-            own = _swapped[function].own if function in _swapped else function.__code__
+        own = own_code(function)
         converted = converter(own, function.__globals__)
         if converted is None:
             return is_converted(own)

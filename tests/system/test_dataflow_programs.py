@@ -15,7 +15,7 @@ def test_on_one_device(seed):
     check(random_program(seed))
 
 
-@pytest.mark.parametrize("seed", seeds(range(4), 40))
+@pytest.mark.parametrize("seed", seeds(range(1, 5), 40))
 def test_on_a_mesh(seed):
     check(random_program(seed, on_mesh=True))
 

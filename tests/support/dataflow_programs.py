@@ -229,9 +229,12 @@ def check(program):
     types = lambda tree: jax.tree.map(lambda x: (x.shape, x.dtype), tree)
     assert types(found) == types(expected), program
     error = _worst_error(found, expected, TOLERANCE)
-    if error > 1 and not program.operations.isdisjoint(NARROW):
-        # Fusion decides which narrow values are rounded at all. So the measure is what rounding to
-        # 16 bits costs JAX itself. Only where that can flip a float8 value does float8 count too.
+    if error > 1 and not program.operations.isdisjoint(KINKED):
+        # `jax.jit` loses a maximum's gradient if two fusions round its operand differently.
+        error = _worst_error(found, program.step(jax)(*program.arguments()), TOLERANCE)
+    elif error > 1 and not program.operations.isdisjoint(NARROW):
+        # Fusion decides which narrow values are rounded at all, so the measure is how far JAX's own
+        # result is from that in float32.
         exact = _reference(dataclasses.replace(program, narrow="float32", float8="float32"))
         rounding = [
             [_largest(a - b) for a, b in zip(_leaves(ours), _leaves(theirs))]

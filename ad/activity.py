@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 
-from anfgrad.ad.kgraph import Flags, grouped, traced_rule
+from anfgrad.ad.kgraph import Flags
 from anfgrad.ad.rules import RULES
 from anfgrad.ir import effects, ops
 from anfgrad.ir.families import is_barrier
 from anfgrad.ir.graph import Atom, Graph, Node, selected
-from anfgrad.ir.jax_compat import CUSTOM_JVP
 from anfgrad.ir.types import is_differentiable, is_ref
 
 
@@ -57,15 +56,8 @@ class Activity:
             return (*flags[op.consts : op.consts + op.carries], *ys)
         if is_barrier(op):
             return inputs
-        # A `custom_jvp` is linear, so an output whose cotangent it ignores has no tangent. A
-        # `custom_vjp` may give a gradient even so.
-        if (
-            isinstance(op, ops.Custom)
-            and op.original.name == CUSTOM_JVP
-            and (k := traced_rule(op, inputs))
-        ):
-            given = grouped(k.backward.params[len(k.residuals) :], k.seeds)
-            return [any(cotangent in k.backward.reads for cotangent in each) for each in given]
+        # A step function has no tangent. A custom call always counts, even if its rule gives none,
+        # so that the rule's own forward pass takes its place, as in JAX.
         rule = RULES.get(op.primitive) if isinstance(op, ops.Prim) else None
         is_flat = rule and not any(map(rule.pullback_for, selected(range(len(inputs)), inputs)))
         passes = op.name != "stop_gradient" and not is_flat

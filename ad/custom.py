@@ -11,7 +11,7 @@ from anfgrad.ad.leaves import LateRuleError, leaf_k
 from anfgrad.ir import ops
 from anfgrad.ir.builder import Builder
 from anfgrad.ir.errors import CompileError
-from anfgrad.ir.graph import Graph, Node, Op, fresh, types_of
+from anfgrad.ir.graph import Atom, Graph, Node, Op, fresh, types_of
 from anfgrad.ir.importer import without_custom_rules
 from anfgrad.ir.jax_compat import CUSTOM_VJP
 from anfgrad.ir.types import is_differentiable
@@ -47,7 +47,7 @@ def _with_fewer_seeds(k: KGraph, node: Node, seeds: Flows) -> KGraph:
 def with_traced_rules(op: ops.J) -> tuple[ops.J, list[KGraph], list[LateRuleError]]:
     """Traces each custom rule now, before its closure can change.
 
-    Gives `op` with those rules in it, the rules, and an error for each that is traced too late.
+    Gives `op` with those rules in it, the rules, and an error for each that is needed but late.
     """
     found: list[KGraph] = []
 
@@ -56,7 +56,23 @@ def with_traced_rules(op: ops.J) -> tuple[ops.J, list[KGraph], list[LateRuleErro
         return custom
 
     visitor = _Visitor(note)
-    return op.with_graphs([visitor.visit(op.graph, j_inputs(op))]), found, visitor.late
+    traced = op.with_graphs([visitor.visit(op.graph, j_inputs(op))])
+    reached = _reached(op) if visitor.late else set()
+    return (
+        traced,
+        found,
+        [error for node, error in visitor.late if not reached.isdisjoint(node.outputs)],
+    )
+
+
+def _reached(op: ops.J) -> set[Atom]:
+    """The values of its graph that a cotangent may reach."""
+    active = Activity().values(op.graph, j_inputs(op))
+    reached = active.intersection(op.graph.outputs[i] for i in op.seeded)
+    for node in reversed(op.graph.nodes):
+        if not reached.isdisjoint(node.outputs):
+            reached.update(active.intersection(node.inputs))
+    return reached
 
 
 def identify_rules(op: ops.J) -> ops.J:
@@ -90,7 +106,8 @@ class _Visitor:
     def __init__(self, change: Callable[[ops.Custom, KGraph], Op], *, inline: bool = False) -> None:
         self._change, self._inline, self._activity = change, inline, Activity()
         self._changed: dict[tuple[ops.Custom, Flags], Op] = {}
-        self.late: list[LateRuleError] = []
+        # Each error, with the node of the outermost graph that holds its call.
+        self.late: list[tuple[Node, LateRuleError]] = []
 
     def visit(self, graph: Graph, inputs: Flags) -> Graph:
         if ops.Custom not in graph.features:
@@ -107,11 +124,11 @@ class _Visitor:
                 if isinstance(op, ops.Scan | ops.While):
                     flags = self._activity.in_loop(op, flags)
                 _, operands = op.split_index(flags)
+                count = len(self.late)
                 op = op.with_graphs([self.visit(inner, tuple(operands)) for inner in op.graphs])
+                self.late[count:] = [(node, error) for _, error in self.late[count:]]
             elif any(flags) and any(_all_seeds(node)):
-                if (op, flags) not in self._changed:
-                    self._changed[op, flags] = self._with_rule(node, op, flags)
-                op = self._changed[op, flags]
+                op = self._changed.get((op, flags)) or self._with_rule(node, op, flags)
             elif self._inline:
                 op = ops.Call(op.graph)
             builder.copy(node, op)
@@ -121,8 +138,9 @@ class _Visitor:
         try:
             k = custom_k(node, op, active, _all_seeds(node))
         except LateRuleError as error:
-            self.late.append(error)
+            self.late.append((node, error))
             return op
         except CompileError:  # That is an error only if a cotangent does arrive.
             return op
-        return self._change(dataclasses.replace(op, rule=k, rule_for=active), k)
+        changed = self._change(dataclasses.replace(op, rule=k, rule_for=active), k)
+        return self._changed.setdefault((op, active), changed)

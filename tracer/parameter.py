@@ -137,7 +137,8 @@ class Parameter(metaclass=_PointsAtValue):
             if self.storage.array.is_deleted():
                 raise RuntimeError(
                     f"{self!r} has no value: a step failed while writing it in place, or its "
-                    "`.value` was donated. Assign it again, for instance from a checkpoint."
+                    "`.value` or its first value was donated. Assign it again, for instance from a "
+                    "checkpoint."
                 )
             self.storage.is_shared = True
             return self.storage.array
@@ -162,7 +163,9 @@ class Parameter(metaclass=_PointsAtValue):
         if array.committed or self.placement:
             array = jax.device_put(array, self.placement or self.storage.array.sharding)
         # With a buffer of its own, it outlives the donation of what it was given.
-        run_exclusively((self,), self.storage.replace, jnp.copy(array))
+        with jax.debug_nans(False), jax.debug_infs(False):
+            array = jnp.copy(array)
+        run_exclusively((self,), self.storage.replace, array)
 
     def move(self, sharding: jax.sharding.Sharding) -> None:
         """Keep the value, and every later one, with this sharding."""

@@ -1,7 +1,6 @@
 """Closes a function that will be differentiated, with custom rules that can still be traced."""
 
-from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
 
 import jax
@@ -12,7 +11,7 @@ from anfgrad.ad.kgraph import KGraph
 from anfgrad.compiler.closed import Closed
 from anfgrad.ir import ops
 from anfgrad.ir.errors import CompileError
-from anfgrad.ir.graph import Const, Graph, selected
+from anfgrad.ir.graph import START, Const, Graph, selected
 from anfgrad.ir.types import is_differentiable
 from anfgrad.tracer.custom_rules import tracing_rules_at
 
@@ -31,9 +30,11 @@ def differentiable(close: Callable[[], Closed], j_of: Callable[[Closed], ops.J])
         return Differentiable(first, op, rules)
     with tracing_rules_at({error.where for error in late}):
         second = close()
-    if _constants(first.captured) - _constants(second.captured):
+    # The second trace also keeps what only the rules read, so the first is a subsequence of it.
+    later = _outline(second.captured)
+    if not all(entry in later for entry in _outline(first.captured)):
         raise CompileError(
-            "this custom rule needs the function to be traced twice, but it used other values the "
+            "this custom rule needs the function to be traced twice, but it did other work the "
             "second time, as one that draws from an iterator does.",
             "Pass what the rule closes over as arguments, or keep that state in an ag.Parameter.",
             late[0].where,
@@ -53,20 +54,18 @@ def by_every_input(closed: Closed) -> ops.J:
     return ops.J(graph, wrt, seeded)
 
 
-def _constants(graph: Graph) -> Counter[Hashable]:
-    """What a trace took from Python, outside any custom call."""
-
-    def identity(constant: Const) -> Hashable:
-        value = constant.value
-        is_known = not isinstance(value, jax.core.Tracer | jax.Ref) and constant.scalar is None
-        is_numeric = is_known and isinstance(constant.type.dtype, np.dtype)
-        return np.asarray(value).tobytes() if is_numeric else constant
-
-    found: Counter[Hashable] = Counter()
+def _outline(graph: Graph) -> Iterator[Hashable]:
+    """Each operation and constant in order, but for what tracing a rule at its call may change."""
     for node in graph.nodes:
-        found.update(
-            identity(x) for x in node.inputs if isinstance(x, Const) and x.value is not None
-        )
-        for inner in () if isinstance(node.op, ops.Custom) else node.op.graphs:
-            found.update(_constants(inner))
-    return found
+        yield from (_identity(x) for x in node.inputs if isinstance(x, Const) and x is not START)
+        if not isinstance(node.op, ops.Custom) and node.op.name != "broadcast_in_dim":
+            yield node.op.name
+            for inner in node.op.graphs:
+                yield from _outline(inner)
+
+
+def _identity(constant: Const) -> Hashable:
+    """An array that each trace makes afresh is known by its contents."""
+    is_known = not isinstance(constant.value, jax.core.Tracer | jax.Ref)
+    is_numeric = is_known and isinstance(constant.type.dtype, np.dtype)
+    return np.asarray(constant.value, constant.type.dtype).tobytes() if is_numeric else constant

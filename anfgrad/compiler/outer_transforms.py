@@ -35,7 +35,10 @@ def _expanded(op: Op, inputs: Sequence[Type], outputs: Sequence[Type]) -> Graph:
 
 
 def _evaluate(graph: Graph, values: Sequence[Any], outputs: Sequence[Type]) -> list[Any]:
-    return list(map(with_weak_type, Evaluator().run(graph, values), outputs))
+    results, given = Evaluator().run(graph, values), set(map(id, without_tokens(values)))
+    # JAX would hand back the operand itself for a result that has simplified to it.
+    results = [jnp.copy(x) if id(x) in given else x for x in results]
+    return list(map(with_weak_type, results, outputs))
 
 
 def run_in_place(op: Op, values: Sequence[Any], outputs: Sequence[Type]) -> list[Any]:

@@ -34,7 +34,7 @@ def run_checked(
                 if name == "nan":
                     hunt(arrays)
                 raise FloatingPointError(
-                    f"{here()}: invalid value ({name}) in a result of `{schedule.graph.name}`. "
+                    f"{here()}: invalid value ({name}) in a result of this call. "
                     "Call it under jax.disable_jit() to see which operation makes it."
                 )
     return results

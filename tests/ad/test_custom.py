@@ -108,6 +108,13 @@ def test_rule_is_not_read_again_when_an_operand_turns_out_to_be_constant():
     assert ag.compile(step)(3.0) == 2
 
 
+def test_rule_that_gives_no_tangent_is_still_replaced_by_its_forward_pass():
+    product = jax.custom_jvp(jnp.multiply)
+    product.defjvp(lambda xs, tangents: (xs[0] * xs[1], tangents[0] * xs[1]))
+    loss = lambda x: product(2.0, x) * x
+    assert ag.compile(ag.grad(ag.grad(loss)))(3.0) == jax.grad(jax.grad(loss))(3.0) == 2
+
+
 def test_eager_gradient_sees_a_changed_rule():
     scale = np.ones(3, np.float32)
     f = lambda x: with_backward(lambda ct: ct * scale * factor)(x).sum()

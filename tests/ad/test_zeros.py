@@ -39,7 +39,6 @@ USES = {
     "zeroth power": lambda x, steep: x * steep**0,
     "rounding": lambda x, steep: x * jnp.floor(steep) + jnp.sign(steep),
     "refused after rounding": lambda x, steep: x * eqx.internal.nondifferentiable(jnp.floor(steep)),
-    "refused after a rule": lambda x, steep: x * eqx.internal.nondifferentiable(frozen(steep)),
 }
 AROUND = {
     "plain": lambda use: use,

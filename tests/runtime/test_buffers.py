@@ -39,6 +39,12 @@ def test_a_result_outlives_the_donation_of_its_argument(fn, interpret):
     assert x.is_deleted() and (snapshot == 1).all()
 
 
+def test_a_result_under_a_jax_transform_is_not_its_argument():
+    x = jnp.ones(8)
+    result, _ = jax.vjp(ag.compile(lambda x: x * 1), x)
+    assert result.unsafe_buffer_pointer() != x.unsafe_buffer_pointer()
+
+
 def test_an_eager_gradient_is_not_its_other_argument():
     x = jnp.ones(8)
     gradient = ag.grad(jnp.vdot)(jnp.zeros(8), x)

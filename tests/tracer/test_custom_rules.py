@@ -87,10 +87,21 @@ def test_a_rule_within_a_loop_is_refused_with_its_cause():
     assert jax.jit(ag.compile(loss))(W) == W.sum()  # With no gradient, the rule does not matter.
 
 
-def test_a_function_that_differs_when_it_is_traced_again_is_refused():
+@pytest.mark.parametrize("layers", [(jnp.sin, jnp.cos), (lambda w: 2 * w, lambda w: 3 * w)])
+def test_a_function_that_differs_when_it_is_traced_again_is_refused(layers):
+    drawn = iter(layers)
+    with pytest.raises(ag.CompileError, match="other work the second time"):
+        ag.grad(lambda w: next(drawn)(gated(gate_by_vjp)(w, jnp.asarray(LABELS))))(W)
+
+
+def test_a_rule_that_no_cotangent_reaches_costs_no_second_trace():
     scales = iter([2.0, 3.0])
-    with pytest.raises(ag.CompileError, match="other values the second time"):
-        ag.grad(lambda w: next(scales) * gated(gate_by_vjp)(w, jnp.asarray(LABELS)))(W)
+
+    def loss(w):
+        metric = gated(gate_by_vjp)(w, jnp.asarray(LABELS))
+        return next(scales) * w.sum() + lax.stop_gradient(metric), metric
+
+    assert_allclose(ag.grad(loss, has_aux=True)(W)[0], 2)
 
 
 def test_a_tangent_is_batched_where_the_value_is_not():

@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jax.extend.core import ClosedJaxpr
 from jax.tree_util import PyTreeDef
@@ -21,6 +22,9 @@ from anfgrad.ir.evaluator import zeros
 from anfgrad.ir.graph import selected
 from anfgrad.ir.jax_compat import intercepting_custom_calls
 from anfgrad.ir.source import here
+
+# Names each operand that stands for a value which a rule closed over.
+CAPTURED = "anfgrad_captured"
 
 Call = Callable[..., Sequence[Array]]
 
@@ -75,7 +79,8 @@ def _with_closed_rule(call: Call, args: Sequence[Array]) -> Sequence[Array]:
 
     closed = jax.custom_vjp(lambda consts, _, args: _evaluate(forward, consts, args)[:count])
     closed.defvjp(run_forward, run_backward, symbolic_zeros=True)
-    return closed(list(forward.consts), list(backward.consts), list(args))
+    captured = checkpoint_name((list(forward.consts), list(backward.consts)), CAPTURED)
+    return closed(*captured, list(args))
 
 
 def _reach_outputs(program: ClosedJaxpr, count: int) -> list[bool]:

@@ -87,7 +87,9 @@ def test_a_rule_within_a_loop_is_refused_with_its_cause():
     assert jax.jit(ag.compile(loss))(W) == W.sum()  # With no gradient, the rule does not matter.
 
 
-@pytest.mark.parametrize("layers", [(jnp.sin, jnp.cos), (lambda w: 2 * w, lambda w: 3 * w)])
+@pytest.mark.parametrize(
+    "layers", [(jnp.sin, jnp.cos), (lambda w: 2 * w, lambda w: 3 * w), (lambda w: w, jnp.sin)]
+)
 def test_a_function_that_differs_when_it_is_traced_again_is_refused(layers):
     drawn = iter(layers)
     with pytest.raises(ag.CompileError, match="other work the second time"):

@@ -32,12 +32,14 @@ def _of_cropped_image(image: Array, kernel: Array, op: ops.Prim) -> Array:
     for axis, (before, after), spacing in zip(
         axes, op.params["padding"], op.params["lhs_dilation"], strict=True
     ):
-        dropped = max(0, -(before // spacing))
-        if dropped < image.shape[axis]:
-            image = lax.slice_in_dim(image, dropped, None, axis=axis) if dropped else image
-            padding.append((before + dropped * spacing, after))
+        if before >= 0:
+            padding.append((before, after))
             dilation.append(spacing)
-        else:  # Only padding is left, and an empty axis cannot be dilated.
+        elif spacing == 1 and -before < image.shape[axis]:
+            image = lax.slice_in_dim(image, -before, None, axis=axis)
+            padding.append((0, after))
+            dilation.append(1)
+        else:  # XLA can take a dilated axis with no padding for one of groups, and then aborts.
             edges[axis] = (before, after, spacing - 1)
             padding.append((0, 0))
             dilation.append(1)

@@ -108,3 +108,12 @@ def test_a_convolution_with_negative_padding_in_a_loop(layout, padding, dilation
     args = [random_array(*shape, dtype=np.float32) for shape in shapes]
     found = ag.compile(results(ag.value_and_grad, padded_by_itself))(*args)
     assert_close(found, jax.jit(results(jax.value_and_grad, padded_first))(*args))
+
+
+def test_cropping_a_dilated_image_does_not_abort_xla():
+    def loss(x, w):
+        options = (2, 1), [(-1, 3), (-2, 0)], (1, 2), (2, 1), ("NHWC", "OIHW", "NHWC")
+        return jnp.sin(lax.conv_general_dilated(x, w, *options)).sum()
+
+    args = [random_array(*shape, dtype=np.float32) for shape in [(8, 3, 4, 2), (2, 2, 3, 2)]]
+    assert_close(ag.compile(ag.grad(loss, (0, 1)))(*args), jax.grad(loss, (0, 1))(*args))

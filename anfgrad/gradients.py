@@ -24,7 +24,7 @@ from anfgrad.ir.source import here
 from anfgrad.ir.types import Type, is_differentiable, show
 from anfgrad.tracer.functions import name_of
 from anfgrad.tracer.leaves import Template, is_array, traced_flags
-from anfgrad.tracer.nnx.calls import Copies, Originals, invoke, with_owner
+from anfgrad.tracer.nnx.calls import Originals, invoke, with_owner
 from anfgrad.tracer.nnx.selection import selections, substituted
 from anfgrad.tracer.parameter import Parameter, parameters_of, transaction
 
@@ -125,7 +125,7 @@ class _Differentiation:
         self.originals = Originals((args, with_owner(fn, kwargs)))
 
         def of_varied(*values: Any) -> tuple[Any, Any]:
-            copies = Copies(self.originals.packed)
+            copies = self.originals.copies()
             args, kwargs = list(copies.tree[0]), copies.tree[1]
             for i, selection in zip(varied, template.fill(values), strict=True):
                 args[i] = substituted(args[i], selection)

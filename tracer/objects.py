@@ -9,6 +9,8 @@ pytrees, since they have to be put together again.
 import collections
 import contextlib
 import contextvars
+import dataclasses
+import enum
 import functools
 import itertools
 import threading
@@ -27,6 +29,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from anfgrad.ir.source import library_of
 from anfgrad.tracer.python_compat import MEMOISED, referents
 
 # How a part is reached from its owner, as a format for its key.
@@ -44,6 +47,7 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
 }
 _WRAPPER_TYPES = tuple(_WRAPPERS)
 _UNSET = object()
+_IMMUTABLE = (int, float, complex, str, bytes, range, enum.Enum, type(None))
 
 
 def parts_of(value: object) -> Iterator[Part]:
@@ -113,6 +117,19 @@ def slot_fields(value: object) -> dict[str, Any]:
 
 def is_pytree_node(value: object) -> bool:
     return not jax.tree_util.all_leaves([value])
+
+
+def may_become_unequal(value: object) -> bool:
+    """Whether it compares by value, and the user can change that value in place."""
+    kind: Any = type(value)
+    if kind.__eq__ is object.__eq__ or isinstance(value, _IMMUTABLE):
+        return False
+    if isinstance(value, tuple | frozenset):
+        return any(map(may_become_unequal, value))
+    if dataclasses.is_dataclass(value) and kind.__dataclass_params__.frozen:
+        compared = (field.name for field in dataclasses.fields(value) if field.compare)
+        return any(may_become_unequal(getattr(value, name, None)) for name in compared)
+    return library_of(kind.__module__) in (None, "python")
 
 
 def closure_cells(function: FunctionType) -> dict[str, CellType]:

@@ -24,6 +24,7 @@ from anfgrad.tracer.functions import name_of
 from anfgrad.tracer.guards import reads
 from anfgrad.tracer.guards.guard import Guard, is_plain
 from anfgrad.tracer.nnx.calls import with_owner
+from anfgrad.tracer.objects import may_become_unequal
 from anfgrad.tracer.signature import Arguments
 
 CACHED_SIGNATURES = 128
@@ -71,6 +72,7 @@ class Trace:
     # Its call's structure, if that has static fields which compare by value and can change. The
     # guard watches those very objects, so a later call's own must still be equal to them.
     structure: PyTreeDef | None = None
+    described: list[tuple[int, Any]] | None = None  # Likewise such static leaves, by position.
     is_prepared: bool = False
 
     def suits(self, arguments: Arguments) -> bool:
@@ -78,6 +80,10 @@ class Trace:
         return (
             (self.guard is None or self.guard.holds())
             and (self.structure is None or self.structure == arguments.structure)
+            and (
+                self.described is None
+                or all(arguments.described[i] == d for i, d in self.described)
+            )
             and not self.specialisation.holds_tracers
         )
 
@@ -108,8 +114,11 @@ class Traces:
                 if found is None:
                     found = self._shared_or_new(key, arguments, specialise, variants)
                     self._keep(key, found, list(filter(_may_return, variants)))
-        if reads.active.reads and found.guard:
-            reads.active.reads.include(found.guard)
+        if outer := reads.active.reads:
+            if found.guard:
+                outer.include(found.guard)
+            for owner in with_owner(self._fn, {}).values():  # The guard leaves out what is copied.
+                outer.use(owner)
         return found
 
     def _look_up(self, key: Hashable, arguments: Arguments) -> tuple[Trace | None, list[Trace]]:
@@ -145,8 +154,8 @@ class Traces:
         if trace.specialisation.holds_tracers:
             return
         with self._lock:
+            self._cache.pop(key, None)  # Unlike `move_to_end`, this reorders the plain dict too.
             self._cache[key] = [trace, *(t for t in others if t is not trace)][:_MOST_VARIANTS]
-            self._cache.move_to_end(key)
             if len(self._cache) > CACHED_SIGNATURES:
                 self._cache.popitem(last=False)
 
@@ -172,7 +181,12 @@ class Traces:
             _epoch.watch(guard)
         replaced = [trace for trace in stale if trace.is_prepared]
         structure = arguments.structure if any(map(_may_change_in_place, fields)) else None
-        return Trace(specialisation, guard, signature, replaced, structure)
+        described = [
+            (i, arguments.described[i])
+            for i, leaf in enumerate(signature.leaves)
+            if leaf.type is None and may_become_unequal(leaf.detail)
+        ]
+        return Trace(specialisation, guard, signature, replaced, structure, described or None)
 
     def _record_inputs(
         self, recorded: reads.Reads, leaves: list[tuple[Any, str]], fields: list[Any]
@@ -194,9 +208,14 @@ class Traces:
         if stale and stale[0].guard and (broken := stale[0].guard.broken()):
             return reasons.of_locations(broken)
         with self._lock:
-            latest = itertools.islice(reversed(self._cache.values()), _MOST_COMPARED)
-            earlier = [variants[0].signature for variants in latest]
-        return reasons.of_arguments(self._fn, arguments, signature, earlier)
+            # An OrderedDict's own views look each key up, and a static argument may have changed.
+            latest = itertools.islice(reversed(dict.values(self._cache)), _MOST_COMPARED)
+            earlier = [variants[0] for variants in latest]
+        for trace in earlier:  # Its signature holds the very object that has changed.
+            is_same = trace.described and all(d in arguments.described for _, d in trace.described)
+            if is_same and trace.guard and (broken := trace.guard.broken()):
+                return reasons.of_locations(broken)
+        return reasons.of_arguments(self._fn, arguments, signature, [t.signature for t in earlier])
 
 
 def _may_change_in_place(field: Any) -> bool:

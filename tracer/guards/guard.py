@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Mapping
 from types import CodeType
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from anfgrad.tracer.control_flow.recompile import is_conversion_of
@@ -44,9 +45,29 @@ class Location(NamedTuple):
                 return False
         if type(now) is CodeType and is_conversion_of(now, self.value):
             return True  # The function is being traced, and gets its own code back afterwards.
-        return now is self.value or (
-            is_plain(now) and is_plain(self.value) and exact_key(now) == exact_key(self.value)
+        return _same(now, self.value)
+
+
+class Flattened:
+    """A pytree's structure and leaves at one moment."""
+
+    def __init__(self, tree: Any) -> None:
+        self.structure: object
+        self.leaves, self.structure = jax.tree.flatten(tree)
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, Flattened)
+            and self.structure == other.structure
+            and all(map(_same, self.leaves, other.leaves))
         )
+
+    def __repr__(self) -> str:
+        return f"a pytree of {len(self.leaves)} leaves"
+
+
+def _same(a: Any, b: Any) -> bool:
+    return a is b or (is_plain(a) and is_plain(b) and exact_key(a) == exact_key(b))
 
 
 def is_plain(value: Any) -> bool:

@@ -1,5 +1,6 @@
 """What Python does to find an attribute or to make a call, worked out without running any code."""
 
+import ast
 import functools
 import inspect
 from collections.abc import Iterator
@@ -7,6 +8,8 @@ from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 from anfgrad.ir.source import is_users_function, library_of
+from anfgrad.tracer.control_flow.definitions import NoSourceError, find_definition
+from anfgrad.tracer.control_flow.reach import own_code
 from anfgrad.tracer.guards.guard import MISSING
 from anfgrad.tracer.objects import cell_value, closure_cells, instance_fields
 
@@ -46,6 +49,30 @@ def wrapped_callables(wrapper: Any) -> list[Any]:
     else:
         is_users = library_of(type(wrapper).__module__) is None
     return [] if is_users or isinstance(wrapper, type) else list(filter(callable, parts))
+
+
+def forwarded_to(wrapper: FunctionType) -> list[Any]:
+    """The `f` of each `f(*args, **kwargs)` in a decorator, if it has no other use for those two."""
+    code = own_code(wrapper)
+    if not code.co_freevars:
+        return []
+    try:
+        node = find_definition(code, wrapper.__globals__).node
+    except NoSourceError:
+        return []
+    packed = {parameter.arg for parameter in (node.args.vararg, node.args.kwarg) if parameter}
+    names = [name for name in ast.walk(node) if isinstance(name, ast.Name)]
+    fixed = set(code.co_freevars) - {n.id for n in names if not isinstance(n.ctx, ast.Load)}
+    passed: dict[ast.AST, str] = {}
+    for call in ast.walk(node):
+        if isinstance(call, ast.Call) and isinstance(call.func, ast.Name) and call.func.id in fixed:
+            passed |= {a.value: call.func.id for a in call.args if isinstance(a, ast.Starred)}
+            passed |= {k.value: call.func.id for k in call.keywords if k.arg is None}
+    uses = [name for name in names if name.id in packed]
+    if not (packed.isdisjoint(code.co_cellvars) and all(use in passed for use in uses)):
+        return []
+    cells = closure_cells(wrapper)
+    return [cell_value(cells[passed[use]], None) for use in uses]
 
 
 def is_self_of(function: FunctionType, value: Any) -> bool:

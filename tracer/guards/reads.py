@@ -23,13 +23,22 @@ from types import (
 )
 from typing import Any
 
+import jax
+
 from anfgrad.ir.source import is_users_function, library_of, users_classes
 from anfgrad.tracer.control_flow import session
 from anfgrad.tracer.control_flow.reach import functions_running, own_code
 from anfgrad.tracer.control_flow.recompile import Converter, is_converted
 from anfgrad.tracer.guards.estimate import estimate
-from anfgrad.tracer.guards.guard import MISSING, Guard, Location
-from anfgrad.tracer.guards.lookups import MUTABLE, MUTATORS, callees, is_stored, wrapped_callables
+from anfgrad.tracer.guards.guard import MISSING, Flattened, Guard, Location
+from anfgrad.tracer.guards.lookups import (
+    MUTABLE,
+    MUTATORS,
+    callees,
+    forwarded_to,
+    is_stored,
+    wrapped_callables,
+)
 from anfgrad.tracer.guards.record import MOST_ITEMS, MOST_NESTING, Record
 from anfgrad.tracer.nnx.flax_compat import is_bookkeeping
 from anfgrad.tracer.nnx.heap import is_object, is_variable
@@ -53,6 +62,9 @@ class Reads:
         self._may_have_run: set[FunctionType] = set()  # Those that were called or handed on.
         self._filled: list[tuple[Any, str]] = []  # Cached properties that the trace computes.
         self._entered: set[tuple[int, type]] = set()
+        # Bound methods that were handed on, and whether each has run on its owner since.
+        self._lent: dict[tuple[int, FunctionType], tuple[Any, bool]] = {}
+        self._copies: dict[int, tuple[Any, Any]] = {}  # By id: an NNX copy, and its original.
         self._users_classes: Callable[[type], list[type]] = functools.cache(users_classes)
         self.ran: set[int] = set()  # The ids of the code objects that have reported anything.
         self.silent_calls: set[int] = set()  # The numbers of calls whose callee reports nothing.
@@ -73,10 +85,30 @@ class Reads:
             self.add(value, name)
 
     def use(self, value: Any) -> None:
-        """The trace uses `value` whole. A transform of a method may copy the method's owner."""
+        """The trace uses `value` whole."""
         if type(value) is MethodType:
-            self._open(value.__self__, True)
+            self._lend(value.__self__, value.__func__)
         self._open(value, True)
+
+    def _lend(self, owner: Any, method: Any) -> None:
+        """A bound method is handed on. Its owner counts as read whole, unless it runs on that.
+
+        A transform may run it on a copy, or have its trace cached, and then it reports nothing.
+        """
+        owner = self._original(owner)
+        if owner in self.record and self._reports(method):
+            self._lent[id(owner), method] = owner, False
+        else:
+            self._open(owner, True)
+
+    def copied(self, originals: Sequence[Any], copies: Sequence[Any]) -> None:
+        """If a method's owner is among these NNX objects, a read of a copy is one of its source."""
+        sources = list(map(self._original, originals))
+        if not {owner for owner, _ in self._lent}.isdisjoint(map(id, sources)):
+            self._copies.update(zip(map(id, copies), zip(copies, sources)))
+
+    def _original(self, value: Any) -> Any:
+        return self._copies[id(value)][1] if id(value) in self._copies else value
 
     def called(self, function: Any) -> bool:
         """`function` is about to be called. Whether it reports its reads of its arguments."""
@@ -102,7 +134,12 @@ class Reads:
 
     def entered(self, code: CodeType, first: Any) -> None:
         """Converted code runs, perhaps as a method of `first` that Python or a library found."""
-        kind = type(first)
+        kind, first = type(first), self._original(first)
+        for lent, (owner, _) in list(self._lent.items()):
+            if lent[1].__code__ is code and first is owner:
+                self._lent[lent] = owner, True
+            elif lent[1].__code__ is code and kind is type(owner) and first not in self.record:
+                self._open(owner, True)  # It may be a library's copy.
         if (id(code), kind) in self._entered:
             return
         self._entered.add((id(code), kind))
@@ -131,13 +168,19 @@ class Reads:
         for field in function.__kwdefaults__ or ():
             self.item(function.__kwdefaults__, field, read=True, whole=False)
 
-    def _reports(self, function: Any) -> bool:
-        """Whether it reports its reads of each argument. One in `*args` has no name to report."""
+    def _reports(self, function: Any, nesting: int = 0) -> bool:
+        """Whether its reads of each argument are reported.
+
+        One in `*args` has no name to report, so it may only be passed on to a function that does.
+        """
         if not (isinstance(function, FunctionType) and is_users_function(function)):
             return False
         code = function.__code__
-        is_variadic = code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
-        return not is_variadic and (is_converted(code) or self._converted(function) is not None)
+        if code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS):
+            targets = forwarded_to(function) if nesting < MOST_NESTING else []
+            if not (targets and all(self._reports(target, nesting + 1) for target in targets)):
+                return False
+        return is_converted(code) or self._converted(function) is not None
 
     def include(self, guard: Guard) -> None:
         """Add the reads of a compiled function that this trace calls."""
@@ -154,6 +197,13 @@ class Reads:
             self._note((id(function.__globals__), name), name, get, read, whole)
 
     def attribute(self, owner: Any, key: str, *, read: bool, whole: bool) -> None:
+        if id(owner) in self._copies:
+            owner = self._original(owner)
+            # The copy has containers of its own, whose reads cannot be traced back.
+            held = instance_fields(owner).get(key)
+            whole |= key == "__dict__" or (not is_object(held) and is_pytree_node(held))
+            if key == "__dict__" or is_variable(owner):
+                self._open(owner, read)
         if issubclass(type(owner), Parameter) and key in vars(owner):
             self.record.follow(owner, repr(owner))
         if type(owner) is super and (kind := owner.__self_class__):  # type: ignore[attr-defined]
@@ -189,8 +239,8 @@ class Reads:
             self.add(found, name)
             if isinstance(found, functools.cached_property):
                 self._filled.append((owner, key))
-            if whole and isinstance(found, FunctionType):  # A bound method is handed on.
-                self._open(owner, read)
+            if whole and read and isinstance(found, FunctionType):
+                self._lend(owner, found)
             if found is MISSING:
                 found = self._member(owner, "__getattr__", read=read, whole=False)
             self._run_on(owner, found.fget if isinstance(found, property) else found, name, read)
@@ -235,6 +285,7 @@ class Reads:
 
     def item(self, owner: Any, key: Any, *, read: bool, whole: bool) -> None:
         """A `key` of MISSING stands for any."""
+        owner = self._original(owner)
         if owner not in self.record:
             return
         if isinstance(owner, collections.UserDict):
@@ -253,6 +304,7 @@ class Reads:
 
     def fields(self, owner: Any, nesting: int = 0) -> None:
         """A library reads all of `owner`, to copy it."""
+        owner = self._original(owner)
         if owner not in self.record or nesting > MOST_NESTING:
             return
         self._open(owner, True)
@@ -279,17 +331,24 @@ class Reads:
         for owner, key in list(self._filled):
             self.attribute(owner, key, read=True, whole=False)
         searched: set[tuple[FunctionType, bool]] = set()
-        while pending := [
-            (function, may_have_run)
-            for function in self._functions
-            if (function, may_have_run := function in self._may_have_run) not in searched
-        ]:
+        while self._lent or self._unsearched(searched):
+            while self._lent:
+                _, (owner, has_run) = self._lent.popitem()
+                if not has_run:
+                    self._open(owner, True)
+            pending = self._unsearched(searched)
             searched.update(pending)
             for function, may_have_run in pending:
                 code = self._converted(function) or function.__code__
                 if self.ran.isdisjoint(map(id, nested_code(code))):
                     estimate(self, function, may_have_run=may_have_run)
         return self.record.guard()
+
+    def _unsearched(
+        self, searched: set[tuple[FunctionType, bool]]
+    ) -> list[tuple[FunctionType, bool]]:
+        pairs = ((function, function in self._may_have_run) for function in self._functions)
+        return [pair for pair in pairs if pair not in searched]
 
     def _note(
         self, key: Hashable, name: str, get: Callable[[], Any], read: bool, whole: bool
@@ -302,6 +361,7 @@ class Reads:
 
     def _open(self, container: Any, read: bool) -> None:
         """Record every part of a container or a pytree that is used whole."""
+        container = self._original(container)
         if session.active.session and self._users_classes(type(container)):
             # An operator or a loop may call its special methods, which must then report.
             session.active.session.reach.add(type(container), self._converter)
@@ -364,6 +424,11 @@ class Reads:
         for key in slot_fields(node):
             get = functools.partial(getattr, node, key, MISSING)
             self._note((id(node), ".", key), f"{name}.{key}", get, True, True)
+        if self._users_classes(type(node)) and _has_hidden_flattening(node):
+            flattened = Flattened(node)
+            if not any(isinstance(leaf, jax.core.Tracer) for leaf in flattened.leaves):
+                flatten = functools.partial(Flattened, node)
+                self.record.note_copy((id(node), Flattened), name, flatten, True)
 
     def _open_wrapped(self, wrapper: Any, name: str) -> None:
         """A call of a partial, or of a library's transform, uses what that holds."""
@@ -385,10 +450,29 @@ class Reads:
         else:
             for part in wrapped_callables(wrapper):
                 self._take(part, name)
+            if isinstance(wrapper, jax.custom_jvp | jax.custom_vjp):  # It can be given new rules.
+                for key, rule in list(instance_fields(wrapper).items()):
+                    is_users = isinstance(rule, FunctionType) and is_users_function(rule)
+                    if is_users and key in ("jvp", "fwd", "bwd"):
+                        self._field(wrapper, key, True, True)
 
     def _take(self, value: Any, name: str) -> None:
         self.add(value, name)
         self.use(value)
+
+
+def _has_hidden_flattening(node: Any) -> bool:
+    """Whether a registered function, which reports nothing, may reach into the node's fields."""
+    if (
+        is_object(node)
+        or isinstance(node, (*MUTABLE, tuple))
+        or hasattr(type(node), "tree_flatten")
+    ):
+        return False
+    if not dataclasses.is_dataclass(node):
+        return True
+    held = {*map(id, instance_fields(node).values()), *map(id, slot_fields(node).values())}
+    return not held.issuperset(map(id, jax.tree.leaves(node, lambda part: part is not node)))
 
 
 class _Active(threading.local):

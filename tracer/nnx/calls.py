@@ -5,9 +5,14 @@ from types import MethodType
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax.tree_util import PyTreeDef
 
+from anfgrad.ir.jax_compat import is_tracing
 from anfgrad.tracer.control_flow.conversion import convert
+from anfgrad.tracer.guards import reads
+from anfgrad.tracer.leaves import is_array
 from anfgrad.tracer.nnx.flax_compat import loaded_nnx
 from anfgrad.tracer.nnx.heap import Heap, Patch, is_object, is_patch
 
@@ -47,8 +52,24 @@ class Originals:
         self.heap = Heap()
         self.packed = self.heap.pack(tree) if holds_objects(tree) else tree
 
+    def copies(self) -> "Copies":
+        copies = Copies(self.packed)
+        if reads.active.reads:
+            reads.active.reads.copied(self.heap.objects, copies.heap.objects)
+        return copies
+
     def finish(self, result: Any) -> Any:
+        if type(result) is Outcome and not is_tracing():
+            for patch in filter(is_patch, jax.tree.leaves(result, is_patch)):
+                patch.values = jax.tree.map(_with_own_buffer, patch.values)
         return finish(result, self.heap.objects)
+
+
+def _with_own_buffer(leaf: Any) -> Any:
+    """What is written to a Variable may be the caller's array, which it can change or donate."""
+    if isinstance(leaf, np.ndarray) and is_array(leaf):
+        return jnp.asarray(leaf.copy())
+    return jnp.copy(leaf) if isinstance(leaf, jax.Array) else leaf
 
 
 def finish(result: Any, objects: Sequence[Any]) -> Any:

@@ -30,6 +30,7 @@ from anfgrad.tracer.nnx.flax_compat import (
     namespace,
     require_mutable,
 )
+from anfgrad.tracer.objects import may_become_unequal
 
 
 @functools.lru_cache(maxsize=1024)
@@ -239,9 +240,13 @@ def identical(first: Sequence[Any], second: Sequence[Any]) -> bool:
 
 
 def interned(definition: PatchDef, objects: Sequence[Any]) -> PatchDef:
-    """One object for all equal definitions, so that signatures compare them by identity."""
+    """One object for all equal definitions, so that signatures compare them by identity.
+
+    Static objects that are equal now, but may not stay so, do not stand in for each other.
+    """
+    changeable = tuple(map(id, filter(may_become_unequal, _static_parts(definition))))
     try:
-        return _first_equal(definition)
+        return _first_equal(definition, changeable)
     except TypeError as error:
         names = (
             f"{type(objects[i]).__name__}.{n}" for i, n, f in definition.edits if _unhashable(f)
@@ -254,8 +259,29 @@ def interned(definition: PatchDef, objects: Sequence[Any]) -> PatchDef:
 
 
 @functools.lru_cache(maxsize=256)
-def _first_equal(definition: PatchDef) -> PatchDef:
+def _first_equal(definition: PatchDef, changeable: tuple[int, ...]) -> PatchDef:
     return definition
+
+
+def _static_parts(definition: PatchDef) -> Iterator[Any]:
+    pending = [metadata for _, metadata in definition.created]
+    pending += [value_def for _, _, value_def in definition.edits]
+    nodes: list[PyTreeDef] = []
+    while pending:
+        if (value_def := pending.pop()) is None:
+            continue
+        nodes.append(value_def.structure)
+        for kind, held, key in value_def.leaves:
+            if kind is LeafKind.STATIC:
+                yield held
+            elif kind is LeafKind.DICT:
+                yield from key  # type: ignore[misc]
+                pending.append(held)
+    while nodes:
+        node = nodes.pop()
+        if data := node.node_data():
+            yield from data[1] if isinstance(data[1], tuple | list) else data[1:]
+            nodes += node.children()
 
 
 def _unhashable(value: Any) -> bool:

@@ -1,6 +1,7 @@
 """Each lookup of the user's code is checked, and a pytree that it hands on is checked whole."""
 
 import copy
+import dataclasses
 import logging
 import threading
 
@@ -8,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import anfgrad as ag
 from tests.support.api import counted
@@ -64,6 +66,8 @@ class Teacher:
 
     def total(self): return sum(jax.tree.leaves(self))
     def weight(self): return self.w
+    def loss(self, x): return (self.w * x).sum()
+    def whole(self, x): return total(self) * x
 
 @jax.tree_util.register_pytree_node_class
 class Slotted:
@@ -79,6 +83,30 @@ class Boxed:
     def tree_flatten(self): return (self.box.w,), None
     @classmethod
     def tree_unflatten(cls, _, parts): return cls(*parts)
+
+class Registered:
+    def __init__(self, w): self.box = types.SimpleNamespace(w=w)
+jax.tree_util.register_pytree_node(
+    Registered, lambda node: ((node.box.w,), None), lambda _, parts: Registered(*parts)
+)
+
+def forwarding(f):
+    @functools.wraps(f)
+    def wrapper(*args, **kwargs): return f(*args, **kwargs)
+    return wrapper
+
+def peeking(f):
+    def wrapper(*args): return f(*args) * args[0].scale.get_value()
+    return wrapper
+
+class Trainer(nnx.Module):
+    def __init__(self):
+        self.trained, self.fixed, self.rates = linear(0), linear(1), {"a": [2.0]}
+        self.scale, self.epoch = nnx.Param(2.0), 0
+    def loss(self, x):
+        return (self.fixed(x) * self.rates["a"][0] * self.scale.get_value() * x).sum()
+    decorated, peeked = forwarding(forwarding(loss)), peeking(lambda self, x: x)
+    def whole(self, x): return total(nnx.state(self)).sum() * x.sum()
 
 class Meta(type):
     rate = 2.0
@@ -153,6 +181,7 @@ def edited_backward(_, g): return (7 * g,)
 custom = jax.custom_vjp(same)
 custom.defvjp(lambda x: (x, None), backward)
 boxed, operand, tagged = Boxed(2.0), Operand(), nnx.Param(1.0, settings=Settings())
+registered, trainer = Registered(2.0), Trainer()
 eye = lambda: nnx.Param(3 * jnp.eye(2))
 """
 
@@ -232,6 +261,21 @@ CLOSED_OVER = [
     ("child.inherited_scale(x)", "Base.scale = property(edited_getter)"),
     ("frozen(x)", "frozen.settings.rate = 3.0"),
     ("total(boxed) * x", "boxed.box.w = 3.0"),
+    ("total(registered) * x", "registered.box.w = 3.0"),
+    ("ag.grad(lambda x: custom(x).sum())(x)", "custom.defvjp(custom.fwd, edited_backward)"),
+    ("ag.grad(teacher.loss)(x)", "teacher.w = 3.0"),
+    ("jax.vmap(teacher.whole)(x)", "teacher.w = 3.0"),
+    ("ag.grad(trainer.loss)(x)", "trainer.fixed.kernel = eye()"),
+    ("ag.grad(trainer.loss)(x)", "trainer.rates['a'][0] = 3.0"),
+    ("ag.grad(trainer.loss)(x)", "trainer.scale.set_value(3.0)"),
+    ("ag.grad(trainer.whole)(x)", "trainer.trained.kernel = eye()"),
+    ("ag.grad(lambda x: ag.grad(trainer.loss)(x).sum())(x)", "trainer.scale.set_value(3.0)"),
+    ("ag.recompute(trainer.loss)(x)", "trainer.scale.set_value(3.0)"),
+    ("ag.compile(trainer.loss)(x)", "trainer.scale.set_value(3.0)"),
+    ("trainer.decorated(x)", "trainer.fixed.kernel = eye()"),
+    ("ag.grad(trainer.decorated)(x)", "trainer.fixed.kernel = eye()"),
+    ("trainer.peeked(x)", "trainer.scale.set_value(3.0)"),
+    ("forwarding(jax.tree.leaves)(teacher)[0] * x", "teacher.w = 3.0"),
     ("operand * x", "operand.scale = 3.0"),
     ("operand.cached * x", "operand.cached = 3.0"),
     ("Operand.rate * x", "Meta.rate = 3.0"),
@@ -322,6 +366,62 @@ def test_change_to_the_compiled_function_itself(function, change, tmp_path):
     assert not np.allclose(step(X), before)
     jax.clear_caches()
     np.testing.assert_allclose(step(X), names["f"](X), rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        "ag.grad(teacher.loss)(x)",
+        "jax.vmap(teacher.loss)(x)",
+        "ag.grad(trainer.loss)(x)",
+        "jax.grad(trainer.loss)(x)",
+        "trainer.decorated(x)",
+        "ag.grad(lambda x: trainer.decorated(x))(x)",
+    ],
+)
+def test_a_wrapped_method_does_not_hand_on_its_owner(read, tmp_path):
+    names = script(tmp_path, f"def f(x):\n    return {read}\n")
+    step, traces = counted(names["f"], interpret=True)
+    for _ in range(3):
+        step(X)
+        exec("teacher.epoch += 1; trainer.epoch += 1; trainer.trained.kernel[...] += 1", names)
+    assert len(traces) == 1
+
+
+@pytest.mark.parametrize("is_hashed", [True, False])
+@pytest.mark.parametrize("is_in_module", [True, False])
+def test_equal_static_objects_that_part_ways(is_hashed, is_in_module):
+    @dataclasses.dataclass(unsafe_hash=True)
+    class Config:
+        rate: int = dataclasses.field(default=2, hash=is_hashed)
+
+    class Module(nnx.Module):
+        def __init__(self):
+            self.config = Config()
+
+    def config(x):
+        return x.config if is_in_module else x
+
+    make = Module if is_in_module else Config
+    step, a, b = ag.compile(lambda x: X[0] * config(x).rate, interpret=True), make(), make()
+    assert [step(a), step(b)] == [2, 2]
+    config(b).rate = 3
+    assert [step(b), step(a)] == [3, 2]
+    config(a).rate = 5
+    assert [step(a), step(make()), step(b)] == [5, 2, 3]
+
+
+def test_the_log_names_the_change_to_a_static_argument(caplog):
+    @dataclasses.dataclass(unsafe_hash=True)
+    class Config:
+        rate: int = 2
+
+    step, config = ag.compile(lambda config: X * config.rate, interpret=True), Config()
+    step(config)
+    config.rate = 3
+    with caplog.at_level(logging.INFO, "anfgrad"):
+        step(config)
+    assert "`config.rate`, which it read, changed from 2 to 3" in caplog.text
 
 
 def test_equal_static_field_that_is_another_object(tmp_path):

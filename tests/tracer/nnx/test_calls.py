@@ -252,3 +252,19 @@ def test_threads_lose_no_update():
     for thread in threads:
         thread.join()
     assert counter.count[...] == 200
+
+
+@pytest.mark.parametrize("make", [np.ones, jnp.ones])
+def test_a_variable_that_an_eager_gradient_writes_owns_its_buffer(make):
+    def loss(x, variable, array):
+        variable.set_value(array)
+        return x
+
+    variable, array = nnx.Variable(jnp.zeros(16)), make(16, np.float32)
+    ag.grad(loss)(1.0, variable, array)
+    if isinstance(array, np.ndarray):
+        array += 1
+    else:
+        array.delete()
+    assert isinstance(variable.get_value(), jax.Array)
+    assert_allclose(variable.get_value(), 1)

@@ -55,11 +55,10 @@ def capture(
     except RecursionError as error:
         cause = "calls nest here beyond Python's recursion limit."
         raise CompileError(cause, FOR_NESTING, _last_users_line(error)) from None
-    except _OF_BAD_USE as error:
-        _add_users_line(error)
-        raise
     except Exception as error:
         if not is_io_under_batched_condition(error):
+            if isinstance(error, _OF_BAD_USE):
+                _add_users_line(error)
             raise
         raise CompileError(
             "a Parameter is written, or an io_callback runs, in a branch or a loop whose condition "

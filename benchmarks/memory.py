@@ -58,16 +58,18 @@ def sweep(case: Case, variants: Sequence[str], goal: Goal, rounds: int) -> dict[
 
 
 def rival(measured: dict[str, Row], ours: Row) -> tuple[str | None, bool]:
-    """The fastest JAX variant that fits in our memory, or else the smallest; and whether it fits.
+    """The fastest JAX variant that fits in our memory, and whether any does.
 
-    Where we overrun the allowance, JAX may too.
+    Where we overrun the allowance, JAX may too. Where none fits, it is the fastest of those within
+    a tenth of the smallest, since the very smallest may be many times slower.
     """
     room = max(ours.get("allowance MiB", math.inf), ours.get("working MiB") or 0)
-    sizes = {name: measured.get(name, {}).get("working MiB") for name in JAX_VARIANTS}
-    fitting = [name for name, size in sizes.items() if size is not None and size <= room]
-    if fitting:
-        return least(measured, "step ms", fitting), True
-    return least(measured, "working MiB", JAX_VARIANTS), False
+    rows = {name: measured.get(name, {}) for name in JAX_VARIANTS}
+    sizes = {name: mib for name, row in rows.items() if (mib := row.get("working MiB")) is not None}
+    smallest = min(sizes.values(), default=math.inf)
+    fits = smallest <= room
+    near = [name for name, mib in sizes.items() if mib <= (room if fits else 1.1 * smallest)]
+    return least(measured, "step ms", near), fits
 
 
 def ratio(row: Row, base: Row) -> float | None:

@@ -57,6 +57,7 @@ class TraceContext:
 
     def __init__(self, _: object) -> None:
         self.values = dict(jax.config.values)  # For messages. User contexts are not among them.
+        self.has_mesh = not jax.sharding.get_abstract_mesh().empty
 
 
 # JAX does not export that key, but its memoiser adds it to any other.

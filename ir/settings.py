@@ -38,8 +38,9 @@ class Settings(NamedTuple):
 
 
 def settings() -> Settings:
-    mesh = None if jax_compat.is_tracing() else jax.sharding.get_mesh()
-    return Settings(jax_compat.trace_context(), mesh, jax.default_prng_impl.value)
+    context = jax_compat.trace_context()
+    mesh = jax.sharding.get_mesh() if context.has_mesh and not jax_compat.is_tracing() else None
+    return Settings(context, mesh, jax.default_prng_impl.value)
 
 
 def cached_by_settings(maxsize: int) -> Callable[[Callable[P, T]], Callable[P, T]]:

@@ -224,6 +224,7 @@ def test_each_budget_meets_the_fastest_jax_that_fits_or_else_the_smallest():
         "scan": figures(1.0, mib=500),
         "checkpoint": figures(3.0, mib=110),
         "micro_8": figures(4.0, mib=50),
+        "scan_checkpoint": figures(90.0, mib=48),
         "anfgrad": figures(2.0, mib=200),
         "anfgrad 100 MiB": figures(6.0, mib=115) | {"allowance MiB": 100},
         "anfgrad 60 MiB": figures(2.0, mib=80) | {"allowance MiB": 60},

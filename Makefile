@@ -26,7 +26,7 @@ demo: $(DEMO_READY)
 test: $(DEV_READY)
 	$(PYTEST) --ignore $(PLAN_TESTS) -m "not slow" $(ARGS)
 
-# With the long ones: whole examples, other processes, stress and the benchmarks' commands.
+# With the long ones: examples, other libraries and processes, stress, and the benchmarks.
 test-all: $(DEV_READY)
 	$(PYTEST) --ignore $(PLAN_TESTS) $(ARGS)
 

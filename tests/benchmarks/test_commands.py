@@ -21,6 +21,8 @@ from benchmarks.measure import MIB, Measurement, fresh_process
 from benchmarks.variants import JAX_VARIANTS, JaxTrainer, anfgrad_trainer, jax_step, jax_trainer
 from benchmarks.workloads import BATCH_AXIS, REFERENCE_WORKLOADS, gpt, shapes_of
 
+pytestmark = pytest.mark.slow
+
 TINY = {"layers": 2, "width": 16, "heads": 2, "length": 8, "batch": 2, "vocab": 32, "blocks": 1}
 SMALL_LSTM = {"length": 128, "width": 32, "batch": 64}
 SMALL_LSTM_OPTIONS = " ".join(f"--set {name}={size}" for name, size in SMALL_LSTM.items())
@@ -124,21 +126,12 @@ def loss_and_gradient(name, variant):
     return float(value), np.sort(np.concatenate(jax.tree.leaves(changes)))
 
 
-# These cover each kind of rewrite. The other pairs of model and variant are slow tests.
-REWRITES = {
-    "mlp": ["scan", "scan_checkpoint", "micro_8", "micro_8_checkpoint"],
-    "lstm": ["scan_checkpoint", "micro_4", "chunked_checkpoint"],
-    "gpt": ["scan", "chunked"],
-}
-
-
 def rewrites():
     for name, sizes in SMALLEST.items():
         long = Case(name, sizes | {"length": 1024})
         for variant in JAX_VARIANTS:
             if variant != "plain" and JAX_VARIANTS[variant].applies(long):
-                marks = [] if variant in REWRITES.get(name, []) else [pytest.mark.slow]
-                yield pytest.param(name, variant, marks=marks)
+                yield name, variant
 
 
 @pytest.mark.parametrize(("name", "variant"), list(rewrites()))
@@ -277,7 +270,6 @@ def test_measured_memory_agrees_with_xla_s_analysis(run, one_worker):
     assert row["working MiB"] == pytest.approx(expected / MIB, rel=0.25)
 
 
-@pytest.mark.slow
 @linux_only
 def test_memory_sweep_reports_a_refused_budget_and_draws_the_rest(
     run, one_worker, tmp_path, monkeypatch
@@ -309,7 +301,6 @@ control_flow.gradient = lambda _: lambda w, trips: gradient(w, int(trips))
 """
 
 
-@pytest.mark.slow
 @linux_only
 def test_the_memory_of_a_loop_s_gradient_is_flat_and_would_be_seen_to_grow():
     def is_flat():
@@ -342,7 +333,6 @@ def test_every_way_to_hold_state_trains_alike_in_place(name):
         assert state.loss(state.weights_of(layers), x) < losses[1]
 
 
-@pytest.mark.slow
 def test_depth_multiplies_the_graph_and_reports_the_compiler_s_stages(run):
     results = run(depth, f"lstm --times 3 {SMALL_LSTM_OPTIONS} --variants scan")
     shallow, _, deep = results["lstm"]
@@ -359,7 +349,6 @@ def test_a_baseline_that_was_stopped_gives_no_ratio():
     assert (row["plain s"], row["time / plain"], row["time / best"]) == ("over 60", None, 2)
 
 
-@pytest.mark.slow
 def test_passes_builds_graphs_of_the_size_asked_for(run):
     results = run(passes, "--nodes 200 --planned-nodes 1000")
     assert results["passes"][0]["nodes"] == pytest.approx(200, rel=0.15)
@@ -367,7 +356,6 @@ def test_passes_builds_graphs_of_the_size_asked_for(run):
     assert results["planning"][0]["planning s"] > 0
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["data", "fsdp", "tensor"])
 def test_a_step_on_a_mesh_trains_like_the_one_sharded_by_hand(strategy):
     mesh = jax.sharding.Mesh(jax.devices()[:2], ("d",))
@@ -402,7 +390,6 @@ def test_one_run_writes_every_table_and_carries_on_after_a_failure(tmp_path, mon
         everything.main(arguments)
 
 
-@pytest.mark.slow
 def test_each_contender_has_a_process_of_its_own(run, monkeypatch):
     monkeypatch.setattr(measure, "fresh_process", fresh_process)
     results = run(steps, "mlp --rounds 1 --variants anfgrad plain")

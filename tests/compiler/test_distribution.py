@@ -26,6 +26,8 @@ from tests.support.meshes import (
     train,
 )
 
+pytestmark = pytest.mark.slow
+
 
 @functools.cache
 def shared_step(name, shape, *roles):
@@ -94,7 +96,6 @@ def test_tensor_splits_heads_and_hidden_units_and_not_the_residual_stream():
     assert specs == {"qkv": P("a", "b"), "out": P("b", "a"), "up": P("a", "b"), "down": P("b", "a")}
 
 
-@pytest.mark.slow
 def test_auto_replicates_what_fits_and_shards_what_does_not():
     model, adam = workloads.mlp(sizes=(256, 256, 256, 8), batch=2048), optax.adam(1e-3)
 
@@ -169,7 +170,6 @@ def test_buckets_follow_the_backward_pass_and_start_before_it_ends():
     assert "dot" in order[order.index(buckets[0]) :]
 
 
-@pytest.mark.slow
 def test_model_larger_than_a_device_is_planned_from_shapes():
     loss, params, batch = workloads.shapes_of(functools.partial(LARGE_GPT, layers=1))
     adam = optax.adam(1e-3)

@@ -20,6 +20,8 @@ import finetune_gpt2
 import training
 from gpt import GPT
 
+pytestmark = pytest.mark.slow
+
 SMALL = GPT(vocab=256, length=32, width=32, layers=3, heads=2)
 WORDS = "the quick brown fox jumps over a lazy dog".split()
 TINY = GPT(vocab=len(WORDS), length=16, width=16, layers=2, heads=2)
@@ -70,7 +72,6 @@ def jax_losses(loss_curve):
     return loss_curve(jax.jit, jax.value_and_grad)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("budget", [None, "min"])
 def test_twenty_steps_follow_the_loss_curve_of_jax(loss_curve, jax_losses, budget):
     compile_step = ag.compile(memory_budget=budget, donate_argnums=training.DONATED)
@@ -79,7 +80,6 @@ def test_twenty_steps_follow_the_loss_curve_of_jax(loss_curve, jax_losses, budge
     assert losses[-1] < losses[0] - 1
 
 
-@pytest.mark.slow
 def test_demo_trains_within_its_default_budget(capsys, monkeypatch, optimised_machine_code):
     monkeypatch.setattr(demo, "SAMPLE_BYTES", 20)
     demo.main(["--steps", "3"])
@@ -148,7 +148,6 @@ def finetune_options(model_folder, tmp_path):
     return [str(option) for option in options]
 
 
-@pytest.mark.slow
 def test_finetuned_folder_loads_again_with_what_it_learnt(finetune_options, tmp_path, capsys):
     finetune_gpt2.main([*finetune_options, "--steps", "12", "--learning-rate", "1e-2"])
     output = capsys.readouterr().out
@@ -161,7 +160,6 @@ def test_finetuned_folder_loads_again_with_what_it_learnt(finetune_options, tmp_
     assert jax.jit(saved.model().loss)(saved.weights(), windows) == pytest.approx(after, abs=1e-3)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "cause"),
     [

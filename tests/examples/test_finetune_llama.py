@@ -23,6 +23,8 @@ import training
 from llama_config import Config
 from llama_folder import LlamaFolder
 
+pytestmark = pytest.mark.slow
+
 WORDS = "the quick brown fox jumps over a lazy dog".split()
 TEXT = " ".join(WORDS * 12)
 LENGTH = 12

@@ -19,6 +19,8 @@ from flax.training.dynamic_scale import DynamicScale
 import anfgrad as ag
 from tests.support.gradient_check import random_array
 
+pytestmark = pytest.mark.slow
+
 KEY = jax.random.key(0)
 X, MATRIX = random_array(2, 6, 4, dtype=np.float32), random_array(4, 4, dtype=np.float32)
 WEIGHTS = {"matrix": jnp.asarray(MATRIX), "bias": jnp.asarray(X[0, 0])}
@@ -226,10 +228,7 @@ SOLVES = {
 }
 
 
-@pytest.mark.parametrize(
-    "name",
-    [n if n in ("root", "dense") else pytest.param(n, marks=pytest.mark.slow) for n in SOLVES],
-)
+@pytest.mark.parametrize("name", SOLVES)
 def test_implicit_solvers(name):
     assert_same_gradient(lambda weights: score(SOLVES[name](weights).value), WEIGHTS, ag.compile)
 

@@ -12,6 +12,8 @@ from benchmarks import command, gpu, measure
 from benchmarks.census import census
 from tests.on_device import Recorder
 
+pytestmark = pytest.mark.slow
+
 TINY = "--target cpu --rounds 1 --set length=64 --set width=32 --set batch=8 --set features=4"
 
 
@@ -34,7 +36,6 @@ def run(tmp_path, monkeypatch):
     return run
 
 
-@pytest.mark.slow
 def test_a_device_that_is_here_is_timed_and_its_numbers_compared(run):
     results = run(f"lstm {TINY}")
     rows = {row["variant"]: row for row in results["lstm"]}

@@ -15,6 +15,8 @@ import anfgrad as ag
 from tests.support.control_flow import load
 from tests.support.mixed_programs import LAYERS, ROWS, WIDTH, Compiled, Plain, program
 
+pytestmark = pytest.mark.slow
+
 FIRST = int(os.environ.get("ANFGRAD_FIRST_SEED", "0"))
 COUNT = int(os.environ.get("ANFGRAD_PROGRAMS", "20"))
 

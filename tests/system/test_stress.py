@@ -18,6 +18,8 @@ from anfgrad.backend_xla.executables import Executable
 from anfgrad.dispatch.traces import CACHED_SIGNATURES
 from tests.support.api import counted
 
+pytestmark = pytest.mark.slow
+
 X = np.linspace(-1, 1, 32, dtype=np.float32).reshape(8, 4)
 WEIGHTS = [np.eye(4, dtype=np.float32) * scale for scale in (0.5, 0.7, 0.9, 1.1)]
 
@@ -68,7 +70,6 @@ def with_donation():
     return step
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("make", [with_parameters, with_donation])
 def test_ten_thousand_steps_hold_no_more_than_a_hundred(make):
     step = make()
@@ -84,7 +85,6 @@ def test_ten_thousand_steps_hold_no_more_than_a_hundred(make):
     assert late[2] <= early[2]
 
 
-@pytest.mark.slow
 def test_a_thousand_signatures_keep_a_bounded_cache():
     class Factor:
         def __init__(self, value):

@@ -375,6 +375,47 @@ def _recurrence(a, b, at, rng):
     return lax.scan(step, b[:, 0], a.swapaxes(0, 1), reverse=rng.random() < 0.5)[1].swapaxes(0, 1)
 
 
+@operation
+def _wasteful_recurrence(a, b, at, rng):
+    """Nothing reads one carry, one row of inputs and one of outputs."""
+
+    def step(carry, xs):
+        h = jnp.tanh(carry[0] @ at.own["w"] + xs[0])
+        return (h, carry[1] + xs[1]), (h, jnp.sin(h))
+
+    rows = a.swapaxes(0, 1), b.swapaxes(0, 1)
+    return lax.scan(step, (b[:, 0], a[:, 0]), rows)[1][rng.randrange(2)].swapaxes(0, 1)
+
+
+@operation
+def _open_loop(a, b, at, rng):
+    trip, trips = lambda x: jnp.sin(x @ at.own["w"]) + 0.1 * b, at.batch["ids"][0, 0] % 3
+    if not at.is_reference:
+        return lax.fori_loop(0, trips, lambda _, x: trip(x), a)
+    for i in range(2):  # JAX cannot differentiate a `while`.
+        a = jnp.where(i < trips, trip(a), a)
+    return a
+
+
+@operation
+def _custom_rule(a, b, at, rng):
+    """The rule is not the true derivative, and captures an array."""
+    table = np.linspace(0.5, rng.choice([1, 2]), a.shape[2], dtype=np.float32)
+    fn = jax.custom_vjp(lambda x, w: jnp.tanh(x @ w))
+    fn.defvjp(
+        lambda x, w: (fn(x, w), (x, w)),
+        lambda kept, ct: (ct * table @ kept[1].T, jnp.einsum("btd,bte->de", kept[0], ct)),
+    )
+    return fn(a, at.own["w"])
+
+
+@operation
+def _checkpoint(a, b, at, rng):
+    policy = rng.choice([None, jax.checkpoint_policies.dots_saveable])
+    inner = rng.choice([_attention, _dropout, OPERATIONS["mlp"]])
+    return jax.checkpoint(lambda a, b: inner(a, b, at, rng), policy=policy)(a, b)
+
+
 OPERATIONS |= {
     "dense": lambda a, b, at, rng: jnp.tanh(a @ at.own["w"] + at.own["b"]),
     "mlp": lambda a, b, at, rng: a + jnp.sin(b @ at.own["up"]) @ at.shared["down"],

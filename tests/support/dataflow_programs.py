@@ -136,7 +136,8 @@ def random_program(seed, on_mesh=False):
     rng = random.Random(2 * seed + on_mesh)
     is_narrow = rng.random() < 0.25
     names = [name for name in OPERATIONS if name not in (KINKED if is_narrow else NARROW)]
-    names += ["convolution"] * 3 + ["dense", "strided", "pad"] + [*NARROW] * 4 * is_narrow
+    names += ["convolution"] * 3 + ["dense", "strided", "pad", "attention", "custom_rule"]
+    names += [*NARROW, "narrow_product"] * 4 * is_narrow
     random_step = lambda: Step(rng.choice(names), rng.randrange(4), rng.randrange(2**16))
     depth, length = rng.choice(
         [(1, 2), (1, 3), (1, 4), (2, 2), (2, 2), (3, 1), (3, 2), (4, 1)] * 2 + [(9, 1)]

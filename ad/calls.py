@@ -17,6 +17,8 @@ def call_k(d: Subgraphs, op: ops.Call, active: Flags, seeds: Flows, mark: ops.Ma
     is_fenced = d.fences_cells if mark == ops.Cell() else not isinstance(mark, ops.Keep)
     k = d.cut(joint, mark, fence=is_fenced)
     assert k.forward is not None
+    if mark == ops.Recompute(is_nest=True):
+        return k
     # The forward call keeps a user's mark, for an enclosing region or a higher derivative to read.
     forward = _call(op, k.forward, ops.Cell() if isinstance(mark, ops.Cell) else mark)
     backward = _call(op, k.backward, None if isinstance(mark, ops.Keep) else ops.Cell())

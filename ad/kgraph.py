@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from anfgrad.ir import ops
 from anfgrad.ir.builder import Builder
-from anfgrad.ir.graph import Atom, Graph, Node, Var, selected
+from anfgrad.ir.graph import Atom, Graph, Node, Var, free_vars, live_nodes, selected
 from anfgrad.ir.source import Source
 from anfgrad.ir.types import Type, strong
 
@@ -25,6 +25,8 @@ class Flow(enum.IntEnum):
 
 Flows = tuple[Flow, ...]
 Flags = tuple[bool, ...]
+# Its parameters, nodes and outputs.
+_Pass = tuple[Sequence[Var], Sequence[Node], Sequence[Atom]]
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,15 @@ class Joint:
     seeds: Flows
     reached: Flows
     name: str
+
+    @classmethod
+    def of(cls, forward: _Pass, backward: _Pass, name: str) -> "Joint":
+        """For two passes that no sweep of ours made, less their dead nodes."""
+        (params, first, outputs), (cotangents, second, gradients) = forward, backward
+        second = live_nodes(second, gradients)
+        first = live_nodes(first, (*outputs, *free_vars(second, gradients)))
+        ends = (*params,), first, (*outputs,), (*cotangents,), second, (*gradients,)
+        return cls(*ends, (Flow.FULL,) * len(outputs), (), name)
 
 
 def assemble(

@@ -49,7 +49,7 @@ def scan_k(
     # The masks of `ys` and `xs` go row by row. A carry's would have to be carried too.
     seeds = (*unmasked(seeds[: op.carries]), *seeds[op.carries :])
     k = d.cut(body_joint(d, op, op.graph, active, seeds, mark), mark, op)
-    forward = _forward(node, op, k)
+    forward = stacking_forward(node, op, k)
     consts_reached, _, xs_reached = op.split_inputs(k.reached)
     flows = (*consts_reached, *k.seeds[: op.carries], *xs_reached)
     reached = tuple(Flow(flow * is_active) for flow, is_active in zip(flows, active, strict=True))
@@ -75,7 +75,7 @@ def scan_k(
     return assemble(forward, backward, seeds, reached)
 
 
-def _forward(node: Node, op: ops.Scan, k: KGraph) -> Graph:
+def stacking_forward(node: Node, op: ops.Scan, k: KGraph) -> Graph:
     """`inputs -> (*outputs, *residuals)`. Constants, `xs` and `ys` are not stacked again."""
     assert k.forward is not None
     body, count = k.forward, len(node.inputs)

@@ -28,7 +28,7 @@ class Subgraphs(abc.ABC):
         self._choose = choose
         self._rewrites = rewrites
         self._joints: dict[Hashable, Joint] = {}
-        self._recomputed: dict[Hashable, Collection[int]] = {}
+        self._recomputed: dict[Hashable, tuple[Joint, Collection[int]]] = {}
 
     def joint(
         self,
@@ -57,10 +57,11 @@ class Subgraphs(abc.ABC):
     def recomputed(
         self, joint: Joint, mark: ops.Mark, loop: ops.Scan | None = None
     ) -> Collection[int]:
-        key = (id(joint), mark, loop)  # Every joint lives as long as we do.
+        key = (id(joint), mark, loop)
         if key not in self._recomputed:
-            self._recomputed[key] = self._choose(joint, mark, loop)
-        return self._recomputed[key]
+            # Held here, the joint cannot die and leave its `id` to another.
+            self._recomputed[key] = joint, self._choose(joint, mark, loop)
+        return self._recomputed[key][1]
 
     def cut(
         self, joint: Joint, mark: ops.Mark, loop: ops.Scan | None = None, **how: bool

@@ -166,5 +166,5 @@ class _Sweep:
 def _template_source(node: Node) -> Source:
     """A rule's nodes take the line of the node that they differentiate; a call's keep their own."""
     mark = getattr(node.op, "mark", None)
-    is_inlined_call = isinstance(mark, ops.Recompute) and mark.outputs
+    is_inlined_call = isinstance(mark, ops.Recompute) and (mark.outputs or mark.is_nest)
     return None if is_inlined_call else node.source

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 from anfgrad.ir import effects, ops
@@ -14,6 +14,7 @@ from anfgrad.ir.graph import (
     Const,
     Graph,
     Node,
+    Op,
     Var,
     fresh,
     is_scalar,
@@ -42,19 +43,20 @@ class Part:
 
 def split(graph: Graph, costs: Costs, *, may_split: bool, has_budget: bool) -> list[Part]:
     """Each large cell by itself, and what lies between them; or the whole step, if cheaper."""
-    cells: set[int] = set()
+    cells: set[Op] = set()
     if may_split and ops.Call in graph.features and effects.UNPORTABLE not in graph.features:
         cells = _worth_launching(graph, costs, has_budget)
     runs: list[list[Node]] = []
-    for is_cell, nodes in itertools.groupby(graph.nodes, lambda node: id(node) in cells):
-        run = list(nodes)
+    nodes = _without_fences_between(graph, cells) if cells else graph.nodes
+    for is_cell, same in itertools.groupby(nodes, lambda node: node.op in cells):
+        run = list(same)
         runs += [[node] for node in run] if is_cell else [run]
     last_reader = last_reads(
         [[x for node in run for x in node.inputs] for run in runs], graph.outputs
     )
     parts = []
     for i, run in enumerate(runs):
-        if id(run[0]) in cells:
+        if run[0].op in cells:
             parts.append(_cell_part(run[0]))
         else:
             exported = [v for node in run for v in node.outputs if last_reader.get(v, i) > i]
@@ -62,7 +64,7 @@ def split(graph: Graph, costs: Costs, *, may_split: bool, has_budget: bool) -> l
     return [part for part in parts if part.outputs or part.graph.effects]
 
 
-def _worth_launching(graph: Graph, costs: Costs, has_budget: bool) -> set[int]:
+def _worth_launching(graph: Graph, costs: Costs, has_budget: bool) -> set[Op]:
     target = costs.target
     # Where launches overlap the device's work, short ones are bundled afterwards.
     shortest = 0 if target.launches_overlap_work else target.launch_seconds / 2
@@ -79,7 +81,21 @@ def _worth_launching(graph: Graph, costs: Costs, has_budget: bool) -> set[int]:
     )
     # Within one executable, XLA may hold the buffers of several segments at once.
     pays = spared >= target.fewest_split_nodes or (has_budget and len(calls) > 2)
-    return set(map(id, calls)) if affordable and pays else set()
+    return set(counts) if affordable and pays else set()
+
+
+def _without_fences_between(graph: Graph, cells: Container[Op]) -> list[Node]:
+    """XLA sees nothing across launches, and one that only held a fence would copy its operands."""
+    builder, results = Builder(share=False), set(graph.outputs)
+    starts_a_launch = True
+    for node in graph.nodes:
+        is_fence = isinstance(node.op, ops.Fence) and results.isdisjoint(node.outputs)
+        if is_fence and starts_a_launch:
+            builder.replace(node.outputs, builder.read(node.inputs))
+        else:
+            builder.copy(node)
+            starts_a_launch = node.op in cells
+    return builder.nodes
 
 
 def _cell_part(node: Node) -> Part:

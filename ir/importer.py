@@ -8,16 +8,17 @@ import jax
 from jax import ad_checkpoint, lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxpr_as_fun
 from jax.extend.core import Var as JaxVar
+from jax.extend.source_info_util import NameStack
 
 from anfgrad.ir import effects, jax_compat, ops
 from anfgrad.ir.builder import Builder, rewrite
 from anfgrad.ir.carrier import carrier_p, with_tokens, without_tokens
-from anfgrad.ir.graph import START, Atom, Const, Graph, Node, Op, Var, fresh, types_of
+from anfgrad.ir.graph import START, Atom, Const, Graph, Node, Op, Var, fresh, selected, types_of
 from anfgrad.ir.lanes import plain_loop
 from anfgrad.ir.limits import check_limits
 from anfgrad.ir.settings import cached_by_settings, for_our_code, keeping_width
 from anfgrad.ir.source import Source, SourceInfo, is_users_file
-from anfgrad.ir.types import TOKEN, Type
+from anfgrad.ir.types import TOKEN, Type, is_ref
 
 Policy = Callable[..., Any] | None
 
@@ -95,6 +96,7 @@ class _Importer:
         self.token = token
         self.policy = policy  # That of the nearest `jax.checkpoint`.
         self.caller = caller  # Within a library's function, the source of the user's call of it.
+        self.scope = NameStack()  # That of the calls which are being inlined.
         # The Parameter writes that `token` does not cover yet.
         self.writes: dict[ops.State, Atom] = {}
 
@@ -123,7 +125,17 @@ class _Importer:
         return self.token
 
     def source(self, eqn: JaxprEqn) -> Source:
-        return self.caller or SourceInfo.from_jax(eqn.source_info)
+        info = eqn.source_info
+        return self.caller or SourceInfo.of(info.traceback, self.scope + info.name_stack)
+
+    def inline(
+        self, program: Jaxpr | ClosedJaxpr, eqn: JaxprEqn, args: Sequence[Atom]
+    ) -> list[Atom]:
+        """JAX starts a new stack of names in each function that it traces."""
+        outer, self.scope = self.scope, self.scope + eqn.source_info.name_stack
+        outputs = self.run(program, args)
+        self.scope = outer
+        return outputs
 
     def emit(
         self, op: Op, eqn: JaxprEqn, inputs: Sequence[Atom], token_at: tuple[int, int] | None = None
@@ -170,7 +182,7 @@ class _Importer:
         if not _is_users(jaxpr):
             self.caller = self.source(eqn)
         inputs = self.constrain(inputs, eqn.params["in_shardings"], eqn)
-        outputs = self.constrain(self.run(jaxpr, inputs), eqn.params["out_shardings"], eqn)
+        outputs = self.constrain(self.inline(jaxpr, eqn, inputs), eqn.params["out_shardings"], eqn)
         self.caller = outer_caller
         return outputs
 
@@ -183,14 +195,23 @@ class _Importer:
         ]
 
     def call(self, eqn: JaxprEqn, inputs: list[Atom]) -> Sequence[Atom]:
-        return self.run(eqn.params["call_jaxpr"], inputs)
+        return self.inline(eqn.params["call_jaxpr"], eqn, inputs)
 
     def checkpoint(self, eqn: JaxprEqn, inputs: list[Atom]) -> Sequence[Atom]:
-        if eqn.params["differentiated"]:  # Part of a `jax.grad`'s backward pass, which JAX fences.
-            return self.primitive(eqn, inputs)
+        if eqn.params["differentiated"]:  # Part of a `jax.grad`'s backward pass.
+            return self.inline(eqn.params["jaxpr"], eqn, self.fenced(eqn, inputs))
         policy = eqn.params["policy"] or jax.checkpoint_policies.nothing_saveable
         graph = self.subgraph(eqn.params["jaxpr"], eqn, "checkpoint", policy=policy)
         return self.emit(ops.Call(graph, ops.Recompute()), eqn, inputs)
+
+    def fenced(self, eqn: JaxprEqn, inputs: list[Atom]) -> list[Atom]:
+        """A checkpoint's operands, behind the barrier that JAX would give them."""
+        flags = jax_compat.barred_operands(eqn.params, len(inputs))
+        held = [x for x in selected(inputs, flags) if not is_ref(x.type)]
+        if not held:
+            return inputs
+        passed = iter(self.builder.emit(ops.Fence(), held, types_of(held), self.source(eqn)))
+        return [next(passed) if x in held and flag else x for x, flag in zip(inputs, flags)]
 
     def custom(self, eqn: JaxprEqn, inputs: list[Atom]) -> Sequence[Atom]:
         original = ops.Prim.of(eqn.primitive, eqn.params, eqn.ctx, eqn.effects)

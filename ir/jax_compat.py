@@ -132,7 +132,7 @@ JIT, CLOSED_CALL, CHECKPOINT = "jit", "closed_call", "remat2"
 SHARD_MAP, PURE_CALLBACK = "shard_map", "pure_callback"
 CUSTOM_JVP, CUSTOM_VJP = "custom_jvp_call", "custom_vjp_call"
 # These stay opaque in our IR, though each holds a program that may have loops and barriers.
-WITH_A_PROGRAM = frozenset({CHECKPOINT, SHARD_MAP, "custom_linear_solve", "call_hi_primitive"})
+WITH_A_PROGRAM = frozenset({SHARD_MAP, "custom_linear_solve", "call_hi_primitive"})
 DEBUG_CALLBACKS = frozenset({"debug_print", "debug_callback"})
 CALLBACKS = DEBUG_CALLBACKS | {"io_callback", PURE_CALLBACK}
 # These give another result on every run, though JAX lists no effect for them.
@@ -156,6 +156,12 @@ def scan_counts(params: Params) -> tuple[int, int]:
         consts, carries, _ = map(len, params["ft_in"].unpack())
         return consts, carries
     return params["num_consts"], params["num_carry"]
+
+
+def barred_operands(params: Params, count: int) -> Sequence[bool]:
+    """Which operands of a differentiated checkpoint pass through an optimization barrier."""
+    flags = params["prevent_cse"]
+    return [flags] * count if isinstance(flags, bool) else flags
 
 
 def bind(primitive: Primitive, params: Params, args: Iterable[Any]) -> list[Any]:
@@ -235,10 +241,16 @@ def take_scopes(stack: NameStack, names: Container[str]) -> tuple[list[str], Nam
     return found, rest
 
 
-def is_transposed(stack: NameStack) -> bool:
-    """Whether JAX's own reverse mode made the equation, in its backward pass."""
-    transforms = {entry.name for entry in stack.stack if type(entry).__name__ == "Transform"}
-    return {"jvp", "transpose"} <= transforms
+def is_transposed(stack: NameStack) -> bool | None:
+    """Whether the equation is in the backward pass of JAX's outermost derivative, if in any."""
+    transforms = (entry.name for entry in stack.stack if type(entry).__name__ == "Transform")
+    names = [name for name in transforms if name in ("jvp", "transpose")]
+    return names[0] == "transpose" if "jvp" in names else None
+
+
+def is_rematerialised(stack: NameStack) -> bool:
+    """Whether the equation is one that a differentiated `jax.checkpoint` runs a second time."""
+    return any(entry.name == "rematted_computation" for entry in stack.stack)
 
 
 # Random bits.

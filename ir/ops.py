@@ -87,6 +87,8 @@ class Recompute:
     """The backward pass recomputes this call's intermediates, and its outputs too if `outputs`."""
 
     outputs: bool = False
+    # Whether both passes are inlined in the caller, which then shares the cells within.
+    is_nest: bool = False
 
 
 @dataclass(frozen=True)

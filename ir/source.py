@@ -24,21 +24,25 @@ class Phase(enum.StrEnum):
 # Array code that is traced again keeps its phase by running under one of these scopes, which
 # profiles show too.
 _SCOPES = {f"anfgrad_{phase}": phase for phase in (Phase.BACKWARD, Phase.RECOMPUTED)}
+_JAX_PASSES = {None: None, False: Phase.FORWARD, True: Phase.BACKWARD}
 
 
 class SourceInfo(NamedTuple):
     traceback: jax_compat.Traceback | None = None
     name_stack: source_info_util.NameStack = source_info_util.NameStack()
     phase: Phase = Phase.FORWARD
-    is_jax_backward: bool = False
+    jax_pass: Phase | None = None  # FORWARD or BACKWARD, within one of JAX's own derivatives.
 
     @classmethod
-    def from_jax(cls, info: source_info_util.SourceInfo) -> "SourceInfo":
-        if not len(info.name_stack):
-            return cls(info.traceback)
-        scopes, names = jax_compat.take_scopes(info.name_stack, _SCOPES)
-        phase = _SCOPES[scopes[-1]] if scopes else Phase.FORWARD
-        return cls(info.traceback, names, phase, jax_compat.is_transposed(names))
+    def of(
+        cls, traceback: jax_compat.Traceback | None, stack: source_info_util.NameStack
+    ) -> "SourceInfo":
+        if not len(stack):
+            return cls(traceback)
+        scopes, names = jax_compat.take_scopes(stack, _SCOPES)
+        phase = Phase.RECOMPUTED if jax_compat.is_rematerialised(names) else Phase.FORWARD
+        jax_pass = _JAX_PASSES[jax_compat.is_transposed(names)]
+        return cls(traceback, names, _SCOPES[scopes[-1]] if scopes else phase, jax_pass)
 
     @property
     def jax_name_stack(self) -> source_info_util.NameStack:

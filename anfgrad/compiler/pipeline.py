@@ -76,6 +76,11 @@ def _plan(step: Optimised, c: Config) -> Optimised:
     return replace(step, graph=graph, plan=step.plan.merged(plan))
 
 
+def _plan_jax_gradients(step: Optimised, c: Config) -> Optimised:
+    graph, plan = c.planner.plan_jax_gradients(step.graph, c.allowance)
+    return replace(step, graph=graph, plan=plan)
+
+
 def _plan_slices(step: Optimised, c: Config) -> Optimised:
     plan = step.plan if step.plan.gradients else c.planner.plan_slices(step.graph, c.allowance)
     return replace(step, plan=plan)
@@ -170,6 +175,9 @@ OPT_A = Group[Optimised, Config](
     },
     to_fixpoint=True,
 )
+RECOVER = Group[Optimised, Config](
+    "recompute", {"jax_gradients": _plan_jax_gradients}, when=lambda c: c.final
+)
 RECOMPUTE = Group[Optimised, Config]("recompute", {"plan": _plan}, when=lambda c: c.final)
 EXPAND = Group[Optimised, Config](
     "expand", {"j": lambda s, c: expand_innermost(s.graph, c.planner.differentiator)}
@@ -246,7 +254,9 @@ def prepare(graph: Graph, config: Config) -> Optimised:
 
 def differentiate(prepared: Optimised, config: Config) -> Optimised:
     """Plan and expand one level of `J` at a time. The result can be differentiated again."""
-    step = prepared
+    step = run([RECOVER], prepared, config)
+    if step.graph is not prepared.graph and ops.J not in step.graph.features:
+        return run([OPT_A], step, config)
     while ops.J in step.graph.features:
         step = run([RECOMPUTE, EXPAND], step, config)
         step = run([OUTLINE, OPT_A] if ops.J in step.graph.features else [OPT_A], step, config)

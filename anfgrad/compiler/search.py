@@ -23,7 +23,7 @@ from anfgrad.ir import progress
 from anfgrad.ir.analysis.memory import MemoryModel
 from anfgrad.ir.graph import Graph
 from anfgrad.ir.types import is_array
-from anfgrad.passes.recompute.planner import SMALLEST, THINNEST
+from anfgrad.passes.recompute.planner import SMALLEST
 
 logger = logging.getLogger("anfgrad")
 
@@ -32,6 +32,8 @@ _MOST_ATTEMPTS = 6
 _LEAST_GAIN = 0.03
 # A plan that the model puts over the budget by this share may yet fit.
 _MODEL_ERROR = 0.03
+# One that it puts at this many times another's measured size is not compiled to compare them.
+_CLEARLY_MORE = 3
 
 
 class NoPlanFitsError(Exception):
@@ -130,8 +132,12 @@ def best_program(attempts: Attempts) -> Program:
 
 def smallest_program(attempts: Attempts) -> Program:
     """On a small step, fences and thin slices can cost more memory than they save."""
-    programs = map(attempts.program, (math.inf, SMALLEST, THINNEST))
-    return min(programs, key=lambda program: program.peak_bytes)
+    smallest, model = attempts.program(SMALLEST), MemoryModel(attempts.config.target)
+    working = smallest.peak_bytes - attempts.room.fixed_bytes
+    unplanned = attempts.optimised(math.inf).graph
+    if attempts.room.share * model.of_graph(unplanned) > _CLEARLY_MORE * max(working, 0):
+        return smallest
+    return min(attempts.program(math.inf), smallest, key=lambda program: program.peak_bytes)
 
 
 def _with_no_budget(attempts: Attempts) -> Program:
@@ -151,8 +157,7 @@ def _with_no_budget(attempts: Attempts) -> Program:
 
 def _within_limit(attempts: Attempts) -> Program:
     """The fastest program found that fits, or else the smallest."""
-    found = _narrow_down(attempts) or attempts.program(THINNEST)
-    return found if found.peak_bytes <= attempts.room.limit else smallest_program(attempts)
+    return _narrow_down(attempts) or smallest_program(attempts)
 
 
 def _narrow_down(attempts: Attempts) -> Program | None:

@@ -4,7 +4,8 @@ The phase is a field of a node's source. Graph equality ignores sources, so it c
 is compiled.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from anfgrad.ir.graph import Node
 from anfgrad.ir.source import Phase, Source, SourceInfo
@@ -17,7 +18,31 @@ def phase_of(node: Node) -> Phase:
 
 def is_jax_backward(node: Node) -> bool:
     """Whether `jax.grad` or `jax.vjp` made it, in its backward pass."""
-    return node.source is not None and node.source.is_jax_backward
+    return node.source is not None and node.source.jax_pass is Phase.BACKWARD
+
+
+class JaxGradient(NamedTuple):
+    """The positions of the two passes that `jax.grad` or `jax.vjp` left among some nodes."""
+
+    start: int
+    turn: int  # Where the backward pass starts.
+    stop: int
+
+
+def jax_gradients(nodes: Sequence[Node]) -> list[JaxGradient]:
+    """Found from JAX's stacks of names, which only guide a plan: no value depends on them."""
+    found: list[JaxGradient] = []
+    start = None
+    for i, node in enumerate(nodes):
+        jax_pass = node.source.jax_pass if node.source else None
+        if jax_pass is Phase.FORWARD and start is None:
+            start = i
+        elif jax_pass is Phase.BACKWARD and start is not None:
+            found.append(JaxGradient(start, i, i + 1))
+            start = None
+        elif jax_pass is Phase.BACKWARD and found:
+            found[-1] = found[-1]._replace(stop=i + 1)
+    return found
 
 
 def in_phase(nodes: Iterable[Node], phase: Phase, forward: Iterable[Node]) -> list[Node]:

@@ -4,6 +4,7 @@ Equal symbols only suggest a repeat. Each copy is then extracted from its own no
 shared only if those graphs are equal, so a near miss can never get another's result.
 """
 
+import dataclasses
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
@@ -12,10 +13,12 @@ import numpy as np
 
 from anfgrad.ir import effects, ops
 from anfgrad.ir.analysis.cost import Costs
+from anfgrad.ir.analysis.phases import is_jax_backward, jax_gradients
 from anfgrad.ir.builder import Builder
 from anfgrad.ir.graph import Atom, Graph, Node, Op
 from anfgrad.ir.types import size
 from anfgrad.passes.extract import Liveness, as_call, extract
+from anfgrad.passes.mirror import mirrored_cuts
 from anfgrad.passes.outline.repeats import Repeat, find_repeats
 from anfgrad.passes.outline.roll import roll
 
@@ -24,6 +27,8 @@ _FEWEST_TRIPS = 8
 _SHORTEST_BUNDLED_CELL = 8
 # Steps that share their weights need none stacked, and are rolled up to this many launches long.
 _LONGEST_TIME_STEP = 8
+# Where the first copy starts, the nodes in each, and a call for each.
+Run = tuple[int, int, list[Node]]
 
 
 def unify_calls(graph: Graph) -> Graph:
@@ -76,7 +81,8 @@ def share_repeats(graph: Graph, costs: Costs, *, chained_only: bool) -> Graph:
 class _Finder:
     def __init__(self, graph: Graph, costs: Costs, chained_only: bool) -> None:
         self.graph, self.costs, self.chained_only = graph, costs, chained_only
-        self.liveness = Liveness(graph)
+        self.liveness, self.gradients = Liveness(graph), jax_gradients(graph.nodes)
+        self.taken = np.zeros(len(graph.nodes), bool)
         target = costs.target
         self.shortest_cell = target.launch_seconds
         if target.launches_overlap_work:
@@ -85,12 +91,16 @@ class _Finder:
             )
 
     def symbols(self) -> np.ndarray:
-        """A number for each node. One that follows a `J` matches none: `group` shares those."""
+        """A number for each node. One that follows a gradient matches none: `group` shares those.
+
+        Nor does one of JAX's backward passes, whose runs are found from the forward pass's.
+        """
         known: dict[Hashable, int] = {}
         after_gradient: set[Atom] = set()
         symbols = []
+        backward = {i for _, turn, stop in self.gradients for i in range(turn, stop)}
         for i, (op, inputs, outputs, _) in enumerate(self.graph.nodes):
-            if ops.J in op.features or not after_gradient.isdisjoint(inputs):
+            if ops.J in op.features or i in backward or not after_gradient.isdisjoint(inputs):
                 after_gradient.update(outputs)
                 symbols.append(-1 - i)
             elif effects.UNPORTABLE in op.features:
@@ -99,12 +109,11 @@ class _Finder:
                 symbols.append(known.setdefault((op, *[x.type.shape for x in inputs]), len(known)))
         return np.array(symbols, np.int64)
 
-    def runs(self) -> Iterator[tuple[int, int, list[Node]]]:
+    def runs(self) -> Iterator[Run]:
         repeats = [r for r in find_repeats(self.symbols()) if self.is_worth_it(r)]
-        crossing = self.liveness.crossing() if repeats else np.zeros(0)
-        taken = np.zeros(len(self.graph.nodes), bool)
+        crossing = self.forward_crossing() if repeats else np.zeros(0)
         for whole in repeats:
-            free = np.concatenate([[False], ~taken[whole.start : whole.stop], [False]])
+            free = np.concatenate([[False], ~self.taken[whole.start : whole.stop], [False]])
             for start, stop in (
                 np.flatnonzero(np.diff(free)).reshape(-1, 2) + whole.start
             ).tolist():
@@ -112,11 +121,33 @@ class _Finder:
                 if self.is_worth_it(repeat):
                     start, count = _alignment(repeat, crossing)
                     if calls := self.calls(start, repeat.period, count):
-                        taken[start : start + repeat.period * count] = True
                         yield start, repeat.period, calls
+                        yield from self.backward_runs(start, repeat.period, count)
+
+    def forward_crossing(self) -> np.ndarray:
+        """Without the residuals of JAX's gradients, which would hide where a layer ends."""
+        nodes = list(self.graph.nodes)
+        for _, turn, stop in self.gradients:
+            nodes[turn:stop] = [node._replace(inputs=()) for node in nodes[turn:stop]]
+        return Liveness(dataclasses.replace(self.graph, nodes=tuple(nodes))).crossing()
+
+    def backward_runs(self, start: int, period: int, count: int) -> Iterator[Run]:
+        """The nodes that JAX's backward pass has for a run of its forward pass."""
+        nodes, end = self.graph.nodes, start + period * count
+        for first, turn, stop in self.gradients:
+            if not (first < start + period and end <= turn):
+                continue
+            first = min(first, start)
+            cuts = [0, *range(start - first, end - first + 1, period), turn - first]
+            edges = mirrored_cuts(nodes[first:turn], cuts, nodes[turn:stop])[-2:0:-1]
+            spans = itertools.pairwise(turn + edge for edge in edges)
+            for length, same in itertools.groupby(spans, lambda span: span[1] - span[0]):
+                (at, _), *others = same
+                if length and others and not self.taken[at : at + length * (len(others) + 1)].any():
+                    yield at, length, self.copies(at, length, len(others) + 1)
 
     def calls(self, start: int, period: int, count: int) -> list[Node]:
-        nodes, last_read = self.graph.nodes, self.liveness.last_read
+        nodes = self.graph.nodes
         first = nodes[start : start + period]
         in_cells = self.costs.seconds([node for node in first if isinstance(node.op, ops.Call)])
         seconds = self.costs.seconds(first)
@@ -126,6 +157,11 @@ class _Finder:
             return []
         if self.chained_only and not _feeds(first, nodes[start + period : start + 2 * period]):
             return []
+        return self.copies(start, period, count)
+
+    def copies(self, start: int, period: int, count: int) -> list[Node]:
+        nodes, last_read = self.graph.nodes, self.liveness.last_read
+        self.taken[start : start + period * count] = True
         starts = range(start, start + period * count, period)
         # Every copy returns what any copy must, so that the last layer is like the rest.
         exported = sorted(
@@ -166,7 +202,8 @@ class _Finder:
             if _reuses_weights(run):
                 longest = self.costs.target.launch_seconds * _LONGEST_TIME_STEP
             rolls = self.is_long(len(run), period) and seconds < longest
-            if not (rolls and roll(builder, run, set(self.liveness.exported(start, stop)))):
+            read_later, reverse = set(self.liveness.exported(start, stop)), is_jax_backward(run[0])
+            if not (rolls and roll(builder, run, read_later, reverse=reverse)):
                 is_cell = counts[op] > 1 and seconds >= self.shortest_cell
                 for node in run if is_cell else nodes[start:stop]:
                     builder.copy(node, op if node.op == op else None)

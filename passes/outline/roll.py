@@ -11,10 +11,17 @@ from anfgrad.ir.builder import Builder
 from anfgrad.ir.graph import Atom, Const, Graph, Node, Var, is_scalar, types_of
 from anfgrad.ir.importer import apply, trace
 from anfgrad.ir.types import interchangeable, is_array, is_distributed, stacked
+from anfgrad.passes.simplify.table import setting
 
 
-def roll(builder: Builder, calls: Sequence[Node], read_later: Container[Atom]) -> bool:
-    """Emit the loop, unless the calls pass values in a way that a loop cannot."""
+def roll(
+    builder: Builder, calls: Sequence[Node], read_later: Container[Atom], *, reverse: bool
+) -> bool:
+    """Emit the loop, unless the calls pass values in a way that a loop cannot.
+
+    A backward pass runs in `reverse`, and so reads the rows that the forward loop stacked.
+    """
+    order = slice(None, None, -1 if reverse else 1)
     (body,), length, source = calls[0].op.graphs, len(calls), calls[0].source
     made = {v: (trip, i) for trip, call in enumerate(calls) for i, v in enumerate(call.outputs)}
     columns = list(zip(*(call.inputs for call in calls), strict=True))
@@ -44,16 +51,17 @@ def roll(builder: Builder, calls: Sequence[Node], read_later: Container[Atom]) -
 
     params = tuple(body.params[i] for i in (*consts, *carries, *xs))
     outputs = tuple(body.outputs[j] for j in (*carries.values(), *ys))
-    loop = ops.Scan(Graph(params, body.nodes, outputs, "step"), length, len(consts), len(carries))
+    step = Graph(params, body.nodes, outputs, "step")
+    loop = ops.Scan(step, length, len(consts), len(carries), reverse)
     inputs = [
         *builder.read(columns[i][0] for i in (*consts, *carries)),
-        *(_stack(builder, builder.read(columns[i]), calls[0]) for i in xs),
+        *(_stack(builder, builder.read(columns[i][order]), calls[0]) for i in xs),
     ]
     types = [*types_of(outputs[: len(carries)]), *(stacked(t, length) for t in rows[len(xs) :])]
     finals, stacks = loop.split_outputs(builder.emit(loop, inputs, types, source))
     for j, stack in zip(ys, stacks, strict=True):
         parts = builder.inline(trace(jnp.unstack, [stack.type]), [stack], source)
-        builder.replace([call.outputs[j] for call in calls], parts)
+        builder.replace([call.outputs[j] for call in calls[order]], parts)
     builder.replace([calls[-1].outputs[j] for j in carries.values()], finals)
     return True
 
@@ -64,6 +72,9 @@ def _stack(builder: Builder, column: Sequence[Atom], call: Node) -> Atom:
     if len(scalars) == len(column):
         return Const.of(np.array(scalars, type.dtype), type.update(weak_type=False))
     split = builder.producer.get(column[0])
+    is_unstacked = split and split.op.name == "unstack" and split.outputs == tuple(column)
+    if split and is_unstacked and setting(split, "axis") == 0:
+        return split.inputs[0]
     if split is not None and isinstance(split.op, ops.Prim) and split.op.name == "split":
         assert isinstance(column[0], Var)
         first, sizes = split.outputs.index(column[0]), split.op.params["sizes"]

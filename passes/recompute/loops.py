@@ -101,7 +101,7 @@ def _in_levels(op: ops.Scan, args: list[Array], levels: int) -> list[Array]:
     consts, init, xs = op.split_inputs(args)
     if levels == 1 or op.length < 4:
         return Stager().scan(op, consts, init, xs)
-    size = _block_size(op.length, levels)
+    size = block_size(op.length, levels)
     blocks, rest = divmod(op.length, size)
 
     def block(
@@ -127,7 +127,7 @@ def _in_levels(op: ops.Scan, args: list[Array], levels: int) -> list[Array]:
     return [*last, *ys]
 
 
-def _block_size(length: int, levels: int) -> int:
+def block_size(length: int, levels: int) -> int:
     """A divisor if one is near, since left-over trips cost a copy of `xs` and more code."""
     ideal = length ** (1 - 1 / levels)
     near = [n for n in range(max(2, int(ideal / 1.5)), int(ideal * 1.5) + 1) if length % n == 0]

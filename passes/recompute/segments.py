@@ -15,6 +15,11 @@ _MOST_SEGMENTS = 64
 _LEAST_GAIN = 2
 
 
+def ways_to_cut(graph: Graph) -> list[tuple[int, ...]]:
+    """The last has the largest values inside segments, where they can be chunked."""
+    return list(dict.fromkeys(tuple(boundaries(graph, around_largest=x)) for x in (False, True)))
+
+
 def boundaries(graph: Graph, *, around_largest: bool = False) -> list[int]:
     """Positions from 0 to the number of nodes, rising. Each neighbouring pair is a segment.
 

@@ -16,7 +16,7 @@ from anfgrad.compiler.pipeline import Config, optimise, prepare
 from anfgrad.ir.analysis.phases import phase_of
 from anfgrad.ir.errors import InvalidGraphError
 from anfgrad.ir.source import Phase
-from anfgrad.passes.recompute.planner import THINNEST
+from anfgrad.passes.recompute.planner import SMALLEST
 from tests.support.budgets import layers, rows, stack
 from tests.support.graphs import graph_of
 
@@ -28,7 +28,7 @@ def test_planning_again_changes_nothing_that_was_planned_before():
     prepared = prepare(graph, config)
     fastest, smallest, again = (
         optimise(prepared, dataclasses.replace(config, allowance=allowance))
-        for allowance in (math.inf, THINNEST, math.inf)
+        for allowance in (math.inf, SMALLEST, math.inf)
     )
     assert smallest.chunked and smallest.plan.is_smallest and smallest.graph != fastest.graph
     assert (again.graph, again.plan, again.chunked) == (fastest.graph, fastest.plan, ())

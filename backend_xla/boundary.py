@@ -2,8 +2,8 @@
 
 import operator
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import jax
 from jax.sharding import Mesh, Sharding
@@ -40,6 +40,19 @@ class Boundary:
         if is_absent(self.device()):  # Then real arrays only stand for their shapes.
             return {x: s if _is_on_absent_devices(s) else None for x, s in place.items()}
         return place
+
+    def of_a_trip(self, trip: Graph, carries: Sequence[Type], place: Sharding | None) -> Self:
+        """For a loop's body on one device, which takes its carries first, and overwrites them."""
+        results = [type for type in carries if type is not TOKEN]
+        count = sum(param.type is not TOKEN for param in trip.params)
+        return replace(
+            self,
+            donated=[i < len(results) for i in range(count)],
+            in_shardings=[place] * count,
+            result_types=results,
+            out_shardings=[None] * len(results),
+            passed_through=[False] * len(results),
+        )
 
     def device(self) -> jax.Device:
         if self.mesh is not None:

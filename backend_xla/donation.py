@@ -70,7 +70,10 @@ def with_donations(
     for key, part in zip(keys, parts, strict=True):
         if key not in chosen:
             chosen[key] = pairs(part)
-    return [_donated_first(part, chosen[key]) for key, part in zip(keys, parts, strict=True)]
+    return [
+        part if part.body else _donated_first(part, chosen[key])
+        for key, part in zip(keys, parts, strict=True)
+    ]
 
 
 def _donated_first(part: Part, pairs: Pairs) -> Part:

@@ -34,6 +34,7 @@ def with_followers_joined(
         and (may_copy or counts[a.graph] == counts[b.graph])
         and _is_light(b.graph)
         and not (_is_light(a.graph) or a.graph.effects or b.graph.effects)
+        and not (a.body or b.body)
     }
     alike = Counter(part.graph for part in joined.values())
     following = Counter(parts[i + 1].graph for i in joined)
@@ -74,7 +75,7 @@ def _in_bundles(
     bundles, start = [], 0
     for graph, run in itertools.groupby(parts, lambda part: part.graph):
         count = len(list(run))
-        least = math.ceil(seconds / (costs.of_graph(graph)[0] or 1))
+        least = 1 if parts[start].body else math.ceil(seconds / (costs.of_graph(graph)[0] or 1))
         # A divisor leaves no shorter bundle, which would be one more executable.
         size = next((n for n in range(least, 2 * least) if count % n == 0), least)
         edges = [*range(start, start + count, size), start := start + count]

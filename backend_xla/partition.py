@@ -1,12 +1,13 @@
-"""Splits a step into parts, each of which is one launch of an XLA executable."""
+"""Splits a step into parts: each is one launch of an XLA executable, or a loop of launches."""
 
 import itertools
 from collections import Counter
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from anfgrad.ir import effects, ops
-from anfgrad.ir.analysis.cost import Costs
+from anfgrad.ir.analysis.cost import Costs, total_bytes
 from anfgrad.ir.builder import Builder
 from anfgrad.ir.graph import (
     START,
@@ -32,25 +33,54 @@ _DISPATCH_SHARE_IF_HUGE, _HUGE = 0.6, 3000
 
 @dataclass(frozen=True)
 class Part:
-    """One launch. It passes no token: effects keep their order because launches do."""
+    """One launch, or a loop of them. It passes no token: effects keep the order of launches."""
 
     graph: Graph
     inputs: tuple[Atom, ...]
     outputs: tuple[Var, ...]
     source: Source
     donated: int = 0  # This many leading inputs give their buffers to outputs.
+    body: "Body | None" = None
 
 
-def split(graph: Graph, costs: Costs, *, may_split: bool, has_budget: bool) -> list[Part]:
-    """Each large cell by itself, and what lies between them; or the whole step, if cheaper."""
-    cells: set[Op] = set()
-    if may_split and ops.Call in graph.features and effects.UNPORTABLE not in graph.features:
-        cells = _worth_launching(graph, costs, has_budget)
+class Body(NamedTuple):
+    """One trip of a loop: `(*carry, *constants) -> carry`."""
+
+    step: Graph
+    parts: Sequence[Part]
+    trips: int
+
+
+def split(
+    graph: Graph, costs: Costs, has_budget: bool, body_of: Callable[[Node], Body | None]
+) -> list[Part]:
+    """Each large cell or loop by itself, and what lies between; or the whole step, if cheaper."""
+    if ops.Call not in graph.features or effects.UNPORTABLE in graph.features:
+        return whole(graph)
+    bodies = {node.op: body for node in graph.nodes if (body := body_of(node))}
+    return _parts(graph, _worth_launching(graph, costs, has_budget), bodies)
+
+
+def whole(graph: Graph) -> list[Part]:
+    return _parts(graph, set(), {})
+
+
+def is_worth_repeating(node: Node, costs: Costs, has_budget: bool) -> bool:
+    """Whether the node is a scan whose body would be split, if it were a step."""
+    op = node.op
+    if not isinstance(op, ops.Scan) or ops.Call not in op.features or not op.length:
+        return False
+    inner = (is_worth_repeating(each, costs, has_budget) for each in op.graph.nodes)
+    return bool(_worth_launching(op.graph, costs, has_budget)) or any(inner)
+
+
+def _parts(graph: Graph, cells: set[Op], bodies: Mapping[Op, Body]) -> list[Part]:
     runs: list[list[Node]] = []
-    nodes = _without_fences_between(graph, cells) if cells else graph.nodes
-    for is_cell, same in itertools.groupby(nodes, lambda node: node.op in cells):
+    alone = cells.union(bodies)
+    nodes = _without_fences_between(graph, alone) if alone else graph.nodes
+    for is_alone, same in itertools.groupby(nodes, lambda node: node.op in alone):
         run = list(same)
-        runs += [[node] for node in run] if is_cell else [run]
+        runs += [[node] for node in run] if is_alone else [run]
     last_reader = last_reads(
         [[x for node in run for x in node.inputs] for run in runs], graph.outputs
     )
@@ -58,6 +88,8 @@ def split(graph: Graph, costs: Costs, *, may_split: bool, has_budget: bool) -> l
     for i, run in enumerate(runs):
         if run[0].op in cells:
             parts.append(_cell_part(run[0]))
+        elif run[0].op in bodies:
+            parts.append(_loop_part(run[0], bodies[run[0].op]))
         else:
             exported = [v for node in run for v in node.outputs if last_reader.get(v, i) > i]
             parts.append(_glue_part(run, exported, graph.name if len(runs) == 1 else "between"))
@@ -71,7 +103,8 @@ def _worth_launching(graph: Graph, costs: Costs, has_budget: bool) -> set[Op]:
     calls = [
         node
         for node in graph.nodes
-        if isinstance(node.op, ops.Call) and costs.of_node(node)[0] >= shortest
+        if isinstance(node.op, ops.Call)
+        and max(costs.of_node(node)[0], total_bytes(node.outputs) / target.bandwidth) >= shortest
     ]
     counts = Counter(node.op for node in calls)
     spared = sum((n - 1) * op.graphs[0].node_count for op, n in counts.items())
@@ -106,6 +139,16 @@ def _cell_part(node: Node) -> Part:
     )
     outputs = tuple(output for output in node.outputs if output.type is not TOKEN)
     return Part(Graph(own, (call,), outputs, node.op.graphs[0].name), inputs, outputs, node.source)
+
+
+def _loop_part(node: Node, body: Body) -> Part:
+    """Its carries come first, and are donated."""
+    part = _cell_part(node)
+    count = len(part.outputs)
+    params = (*part.graph.params[-count:], *part.graph.params[:-count])
+    inputs = (*part.inputs[-count:], *part.inputs[:-count])
+    graph = Graph(params, part.graph.nodes, part.outputs, part.graph.name)
+    return Part(graph, inputs, part.outputs, node.source, count, body)
 
 
 def _glue_part(nodes: Sequence[Node], exported: Sequence[Var], name: str) -> Part:

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from anfgrad.backend_xla import heap
 from anfgrad.backend_xla.executables import Executable
 from anfgrad.backend_xla.partition import Part
 from anfgrad.backend_xla.shardings import shard_bytes
+from anfgrad.ir.analysis.cost import total_bytes
 from anfgrad.ir.graph import Atom, Const, Graph, last_reads
 from anfgrad.ir.source import here
 from anfgrad.ir.types import TOKEN, is_array, is_ref, show
@@ -23,6 +24,46 @@ from anfgrad.ir.types import TOKEN, is_array, is_ref, show
 class Launch:
     executable: Executable
     part: Part
+
+    @property
+    def run(self) -> Callable[..., Sequence[jax.Array]]:
+        return self.executable.compiled
+
+    @property
+    def temporary_bytes(self) -> int:
+        return self.executable.temporary_bytes
+
+    @property
+    def reused_bytes(self) -> int:
+        return self.executable.reused_bytes
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """A loop whose trips the host takes. Its carries lead its inputs, and are its to overwrite."""
+
+    body: "Schedule"
+    trips: int
+    part: Part
+
+    def run(self, *inputs: jax.Array) -> Sequence[jax.Array]:
+        first, constants = inputs[: self.part.donated], inputs[self.part.donated :]
+        carries = self.body(inputs)
+        for array in first:  # The caller still holds those that no launch overwrote.
+            if not array.is_deleted():
+                array.delete()
+        for _ in range(self.trips - 1):
+            carries = self.body([*carries, *constants])
+        return carries
+
+    @property
+    def temporary_bytes(self) -> int:
+        held = self.body.bytes_on_one_device
+        return self.body.peak_bytes - sum(held[x] for x in self.body.params)
+
+    @property
+    def reused_bytes(self) -> int:
+        return total_bytes(self.part.outputs)
 
 
 _is_deleted = operator.methodcaller("is_deleted")
@@ -40,61 +81,74 @@ class Schedule:
     def __init__(
         self,
         graph: Graph,
-        launches: Sequence[Launch],
+        steps: Sequence[Launch | Repeat],
         place: Mapping[Atom, Sharding | None],
         *,
         waits: bool,
     ) -> None:
-        self.graph, self.launches, self._place = graph, launches, place
-        self._waits = waits and len(launches) > 1
+        self.graph, self.steps, self._place = graph, steps, place
+        self._waits = waits and len(steps) > 1
         self._trims: set[int] = set()
         self.params = [param for param in graph.params if param.type is not TOKEN]
-        read = dict.fromkeys(atom for launch in launches for atom in launch.part.inputs)
+        read = dict.fromkeys(atom for step in steps for atom in step.part.inputs)
         self.constants = [atom for atom in read if isinstance(atom, Const)]
-        produced = [output for launch in launches for output in launch.part.outputs]
+        produced = [output for step in steps for output in step.part.outputs]
         slot = {atom: i for i, atom in enumerate((*self.params, *self.constants, *produced))}
 
-        last_use = last_reads([launch.part.inputs + launch.part.outputs for launch in launches])
-        # The step's own values that die with each launch.
-        self.freed: list[list[Atom]] = [[] for _ in launches]
+        last_use = last_reads([step.part.inputs + step.part.outputs for step in steps])
+        # The step's own values that die with each launch or loop.
+        self.freed: list[list[Atom]] = [[] for _ in steps]
         for atom in set(produced).difference(graph.outputs):
             self.freed[last_use[atom]].append(atom)
 
-        self._steps = []
+        self._program = []
         start = len(self.params) + len(self.constants)
-        for launch, freed in zip(launches, self.freed, strict=True):
-            written = slice(start, start := start + len(launch.part.outputs))
-            inputs = _getter([slot[atom] for atom in launch.part.inputs])
-            self._steps.append(
-                (launch.executable.compiled, inputs, written, [slot[a] for a in freed])
-            )
+        for step, freed in zip(steps, self.freed, strict=True):
+            written = slice(start, start := start + len(step.part.outputs))
+            inputs = _getter([slot[atom] for atom in step.part.inputs])
+            self._program.append((step.run, inputs, written, [slot[a] for a in freed]))
         self.in_shardings = [place.get(param) for param in self.params]
         self._rest: list[Any] = [None] * (len(self.constants) + len(produced))
         self._results = _getter([slot[atom] for atom in graph.outputs])
-        given_up = {
-            atom for launch in launches for atom in launch.part.inputs[: launch.part.donated]
-        }
+        given_up = {atom for step in steps for atom in step.part.inputs[: step.part.donated]}
         self.donated = [i for i, param in enumerate(self.params) if param in given_up]
         # JAX checks a launch's own inputs, but by then an earlier one may have overwritten state.
-        late = {x for launch in launches[1:] for x in launch.part.inputs if is_array(x.type)}
+        late = {x for step in steps[1:] for x in step.part.inputs if is_array(x.type)}
         checked = [slot[x] for x in (*self.params, *self.constants) if x in late]
         self._read_late = _getter(checked) if self.donated and checked else None
 
     @property
     def host_waits(self) -> int:
         """How often a call stops the host until the device has caught up."""
-        return sum(bool(launch.part.outputs) for launch in self.launches) if self._waits else 0
+        own = sum(bool(step.part.outputs) for step in self.steps) if self._waits else 0
+        return own + sum(loop.trips * loop.body.host_waits for loop in self._loops)
+
+    @property
+    def _loops(self) -> list[Repeat]:
+        return [step for step in self.steps if isinstance(step, Repeat)]
+
+    def launches(self, *, every_trip: bool = True) -> Iterator[Launch]:
+        """In the order run."""
+        for step in self.steps:
+            if isinstance(step, Launch):
+                yield step
+                continue
+            for _ in range(step.trips if every_trip else 1):
+                yield from step.body.launches(every_trip=every_trip)
 
     def load(self) -> list[Any]:
         """Bring the captured arrays to the device, before the first call, and return them."""
         captured = [_on_device(x, self._place.get(x)) for x in self.constants]
         self._rest[: len(captured)] = captured
-        return captured
+        return captured + [x for loop in self._loops for x in loop.body.load()]
 
     def keep_heap_within(self, limit: float) -> None:
         """For a CPU, where the process's resident memory is what a budget is about."""
         entering, peaks = zip(*self._live_bytes(), strict=True)
         self._trims = heap.launches_to_trim_before(peaks, entering, limit)
+        for step, peak in zip(self.steps, peaks, strict=False):
+            if isinstance(step, Repeat):
+                step.body.keep_heap_within(limit - peak + step.body.peak_bytes)
 
     def __call__(self, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
         slots = [*arrays, *self._rest]
@@ -104,7 +158,7 @@ class Schedule:
                 f"{here()}: the step was given a deleted array of type {show(type)}, "
                 "and has not run. If an earlier call donated it, pass that call's result instead."
             )
-        for position, (executable, inputs, written, freed) in enumerate(self._steps):
+        for position, (executable, inputs, written, freed) in enumerate(self._program):
             if position in self._trims:
                 heap.trim()
             slots[written] = executable(*inputs(slots))
@@ -118,35 +172,37 @@ class Schedule:
     def bytes_on_one_device(self) -> dict[Atom, int]:
         """Of each value that passes between launches."""
         place: dict[Atom, Sharding | None] = dict.fromkeys((*self.params, *self.constants))
-        for launch in self.launches:
-            executable, atoms = launch.executable.compiled, launch.part.inputs + launch.part.outputs
-            if any(is_ref(atom.type) for atom in atoms):  # Then JAX cannot list their shardings.
+        for step in self.steps:
+            atoms = step.part.inputs + step.part.outputs
+            # A loop is on one device, and JAX cannot list the shardings of a launch with a ref.
+            if isinstance(step, Repeat) or any(is_ref(atom.type) for atom in atoms):
                 place = dict.fromkeys(atoms) | place
             else:
+                executable = step.executable.compiled
                 shardings = (*executable.input_shardings[0], *executable.output_shardings)
                 place.update(zip(atoms, shardings, strict=False))
         return {x: shard_bytes(x, found or self._place.get(x)) for x, found in place.items()}
 
-    def bytes_at_each_launch(self) -> list[int]:
+    def bytes_at_each_step(self) -> list[int]:
         """The bytes that are live on one device while each launch runs, by XLA's own analysis."""
         return [peak for _, peak in self._live_bytes()]
 
     def _live_bytes(self) -> list[tuple[int, int]]:
-        """Before each launch, and during it."""
+        """Before each launch or loop, and during it."""
         held = self.bytes_on_one_device
         live = sum(held[x] for x in self.params) + sum(held[x] for x in self.constants)
         profile = []
-        for launch, freed in zip(self.launches, self.freed, strict=True):
-            overwritten = launch.part.inputs[: launch.part.donated]
-            before, live = live, live + sum(held[output] for output in launch.part.outputs)
-            reused = min(sum(held[atom] for atom in overwritten), launch.executable.reused_bytes)
-            profile.append((before, live - reused + launch.executable.temporary_bytes))
+        for step, freed in zip(self.steps, self.freed, strict=True):
+            overwritten = step.part.inputs[: step.part.donated]
+            before, live = live, live + sum(held[output] for output in step.part.outputs)
+            reused = min(sum(held[atom] for atom in overwritten), step.reused_bytes)
+            profile.append((before, live - reused + step.temporary_bytes))
             live -= sum(held[atom] for atom in {*freed, *overwritten})
         return profile or [(live, live)]
 
     @functools.cached_property
     def peak_bytes(self) -> int:
-        return max(self.bytes_at_each_launch())
+        return max(self.bytes_at_each_step())
 
 
 def _on_device(constant: Const, sharding: Sharding | None) -> Any:

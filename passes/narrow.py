@@ -23,7 +23,7 @@ def feeding_calls(nodes: Sequence[Node]) -> set[Atom]:
     """The values that some call or effect waits for."""
     feeding: set[Atom] = set()
     for node in reversed(nodes):
-        if isinstance(node.op, ops.Call) or node.op.effects or not feeding.isdisjoint(node.outputs):
+        if ops.Call in node.op.features or node.op.effects or not feeding.isdisjoint(node.outputs):
             feeding.update(node.inputs)
     return feeding
 

@@ -10,7 +10,7 @@ from anfgrad.ad.expand import expand_innermost
 from anfgrad.backend_xla.boundary import Boundary
 from anfgrad.backend_xla.donation import with_donations
 from anfgrad.backend_xla.joining import bundled, keeps_device_busy, with_followers_joined
-from anfgrad.backend_xla.partition import split
+from anfgrad.backend_xla.partition import Body, is_worth_repeating, split, whole
 from anfgrad.backend_xla.placement import Placement
 from anfgrad.backend_xla.rewrites.cpu_convolutions import with_fast_convolutions
 from anfgrad.backend_xla.rewrites.cpu_padding import without_negative_padding
@@ -22,15 +22,16 @@ from anfgrad.backend_xla.rewrites.fences import (
 )
 from anfgrad.backend_xla.rewrites.results import with_own_results
 from anfgrad.compiler.stages import Group, Optimised, Partitioned, run
-from anfgrad.ir import ops
+from anfgrad.ir import effects, ops
 from anfgrad.ir.analysis.cost import Costs
-from anfgrad.ir.graph import Graph
+from anfgrad.ir.graph import Graph, Node, selected, types_of
 from anfgrad.ir.target import Target
 from anfgrad.ir.types import TOKEN
 from anfgrad.passes.chunk import chunk
 from anfgrad.passes.closures import lift_closures
 from anfgrad.passes.finalise import finalise, validate
-from anfgrad.passes.group import group_updates, open_lone_calls
+from anfgrad.passes.group import group_updates, in_loops_too, open_lone_calls
+from anfgrad.passes.host_loops import with_host_loops
 from anfgrad.passes.interfaces import prune, specialise_constants
 from anfgrad.passes.narrow import narrow_results
 from anfgrad.passes.outline import outline, settle_custom_rules
@@ -39,8 +40,9 @@ from anfgrad.passes.parallel.sharding_plan import ShardingPlan
 from anfgrad.passes.parallel.starts import with_clamped_starts
 from anfgrad.passes.parallel.windows import with_whole_windows
 from anfgrad.passes.products import put_batch_axes_first
+from anfgrad.passes.rebuild import rebuild_where_read
 from anfgrad.passes.recompute.min_cut import ResidualChooser
-from anfgrad.passes.recompute.planner import Planner
+from anfgrad.passes.recompute.planner import LARGE_SHARE, Planner
 from anfgrad.passes.simplify import REWRITES, simplify
 from anfgrad.passes.softmax import join_softmaxes
 
@@ -74,6 +76,13 @@ class BackendConfig:
 def _plan(step: Optimised, c: Config) -> Optimised:
     graph, plan = c.planner.plan(step.graph, c.allowance)
     return replace(step, graph=graph, plan=step.plan.merged(plan))
+
+
+def _rebuild(step: Optimised, c: Config) -> Graph:
+    if c.allowance == math.inf:
+        return step.graph
+    limit = max(c.allowance * LARGE_SHARE, c.target.smallest_chunk_bytes)
+    return rebuild_where_read(step.graph, limit)
 
 
 def _plan_jax_gradients(step: Optimised, c: Config) -> Optimised:
@@ -121,9 +130,44 @@ def _own_results(step: Optimised, c: BackendConfig) -> Optimised:
     return replace(step, graph=graph, shardings={**step.shardings, **copies})
 
 
+def _host_loops(step: Optimised, c: BackendConfig) -> Graph:
+    graph = step.graph
+    if ops.Scan not in graph.features or not _may_repeat(
+        graph, Placement.of(graph, c.boundary, step.shardings)
+    ):
+        return graph
+    is_launched = partial(is_worth_repeating, costs=c.costs, has_budget=c.has_budget)
+    params = [x for x in graph.params if x.type is not TOKEN]
+    return with_host_loops(graph, is_launched, set(selected(params, c.boundary.donated)))
+
+
+def _may_repeat(graph: Graph, placement: Placement) -> bool:
+    """The values within a loop have no shardings, which launches on a mesh would need."""
+    return (
+        placement.is_on_one_device
+        and placement.may_split
+        and effects.UNPORTABLE not in graph.features
+    )
+
+
 def _split(step: Partitioned, c: BackendConfig) -> Partitioned:
-    may_split = step.placement.may_split
-    return step.with_parts(split(step.step, c.costs, may_split=may_split, has_budget=c.has_budget))
+    def body_of(node: Node) -> Body | None:
+        if not (
+            _may_repeat(step.step, step.placement)
+            and is_worth_repeating(node, c.costs, c.has_budget)
+        ):
+            return None
+        op = node.op
+        assert isinstance(op, ops.Scan)
+        consts, carries, _ = op.split_inputs(op.graph.params)
+        trip = op.graph.with_params([*carries, *consts])
+        boundary = c.boundary.of_a_trip(trip, types_of(node.outputs), step.placement.default)
+        done = partition(Optimised(trip), replace(c, boundary=boundary))
+        return Body(done.step, done.parts, op.length) if len(done.parts) > 1 else None
+
+    if not step.placement.may_split:
+        return step.with_parts(whole(step.step))
+    return step.with_parts(split(step.step, c.costs, c.has_budget, body_of))
 
 
 def _drop_entry_fences(step: Partitioned, c: BackendConfig) -> Partitioned:
@@ -147,7 +191,7 @@ def _bundle(step: Partitioned, c: BackendConfig) -> Partitioned:
     parts = None
     if not step.placement.is_planned:
         parts = bundled(step.parts, step.step.outputs, c.costs, fenced=c.has_budget)
-    return step.with_parts(parts or split(step.step, c.costs, may_split=False, has_budget=False))
+    return step.with_parts(parts or whole(step.step))
 
 
 def _donate(step: Partitioned, c: BackendConfig) -> Partitioned:
@@ -176,7 +220,7 @@ OPT_A = Group[Optimised, Config](
     to_fixpoint=True,
 )
 RECOVER = Group[Optimised, Config](
-    "recompute", {"jax_gradients": _plan_jax_gradients}, when=lambda c: c.final
+    "recompute", {"rebuild": _rebuild, "jax_gradients": _plan_jax_gradients}, when=lambda c: c.final
 )
 RECOMPUTE = Group[Optimised, Config]("recompute", {"plan": _plan}, when=lambda c: c.final)
 EXPAND = Group[Optimised, Config](
@@ -187,7 +231,7 @@ OPT_B = Group[Optimised, Config](
     {
         "finalise": lambda s, _: finalise(s.graph),
         "prune": lambda s, _: prune(s.graph),
-        "open_calls": lambda s, _: open_lone_calls(s.graph),
+        "open_calls": lambda s, _: in_loops_too(open_lone_calls, s.graph),
         "plan_slices": _plan_slices,
         "chunk": _chunk,
         "lift_closures": lambda s, _: lift_closures(s.graph),
@@ -202,8 +246,8 @@ CPU_PADDING = Group[Optimised, Config](
 GROUP = Group[Optimised, Config](
     "group",
     {
-        "narrow_results": lambda s, _: narrow_results(s.graph),
-        "updates": lambda s, _: group_updates(s.graph),
+        "narrow_results": lambda s, _: in_loops_too(narrow_results, s.graph),
+        "updates": lambda s, _: in_loops_too(group_updates, s.graph),
         "specialise": lambda s, _: specialise_constants(s.graph),
     },
 )
@@ -217,7 +261,12 @@ PARALLEL = Group[Optimised, Config](
 )
 # The first passes of `partition` still see one graph.
 BEFORE_SPLIT = Group[Optimised, BackendConfig](
-    "partition", {"fence_long_chains": _fence_long_chains, "own_results": _own_results}
+    "partition",
+    {
+        "fence_long_chains": _fence_long_chains,
+        "host_loops": _host_loops,
+        "own_results": _own_results,
+    },
 )
 PARTITION = Group[Partitioned, BackendConfig](
     "partition",
@@ -271,5 +320,5 @@ def partition(optimised: Optimised, config: BackendConfig) -> Partitioned:
     """The graphs that XLA is given."""
     step = run([BEFORE_SPLIT], optimised, config)
     placement = Placement.of(step.graph, config.boundary, step.shardings)
-    whole = Partitioned(step.graph, step.stages, step.graph, placement)
-    return run([PARTITION, STRICT_FENCES, CPU_FORMS, VALIDATE], whole, config)
+    unsplit = Partitioned(step.graph, step.stages, step.graph, placement)
+    return run([PARTITION, STRICT_FENCES, CPU_FORMS, VALIDATE], unsplit, config)

@@ -22,7 +22,7 @@ class Distribution:
 
     @property
     def communicated_bytes(self) -> int:
-        launches = [launch.executable for launch in self._schedule.launches]
+        launches = [launch.executable for launch in self._schedule.launches()]
         sent = {each: bytes_communicated(each.compiled) for each in set(launches)}
         return sum(sent[each] for each in launches)
 

@@ -61,9 +61,11 @@ class Partitioned:
         return dataclasses.replace(self, graph=graph, parts=tuple(parts))
 
     def map_parts(self, rewrite: Callable[[Graph, bool], Graph]) -> Self:
-        """Apply `rewrite(graph, is_sharded)`, once for all equal parts."""
+        """Apply `rewrite(graph, is_sharded)`, once for all equal parts, and to no loop."""
         once = functools.cache(rewrite)
-        graphs = [once(part.graph, self.placement.is_sharded(part)) for part in self.parts]
+        graphs = [
+            p.graph if p.body else once(p.graph, self.placement.is_sharded(p)) for p in self.parts
+        ]
         # A part that is unchanged keeps its own source lines.
         return self.with_parts(
             [

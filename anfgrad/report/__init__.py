@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
+
 from anfgrad.compiler.closed import Closed
 from anfgrad.compiler.program import Program
 from anfgrad.compiler.stages import Stage
@@ -42,10 +44,14 @@ class Report:
         self.distribution = program.distribution
         self.peak_bytes = program.schedule.peak_bytes
         self.xla_seconds = program.xla_seconds
-        self.executables = len({launch.executable for launch in program.schedule.launches})
-        self.launches = [launch.executable.compiled for launch in program.schedule.launches]
+        self.executables = len({x.executable for x in program.schedule.launches(every_trip=False)})
         self.host_waits = program.schedule.host_waits
         self.target = program.costs.target.name
+
+    @functools.cached_property
+    def launches(self) -> list[jax.stages.Compiled]:
+        """In the order run, with every trip of a loop written out."""
+        return [launch.executable.compiled for launch in self._program.schedule.launches()]
 
     @property
     def flops(self) -> float:
@@ -115,7 +121,7 @@ class Report:
         for role, name in zip(self._roles, self._names, strict=True):
             members[role].append(name)
         trade, *plan = sections.plan(program, self._unplanned, self._residuals)
-        launches = len(program.schedule.launches)
+        launches = len(program.schedule.steps)
         groups = [
             [sections.memory(self._peak, launches, members), sections.tensors(program)],
             [trade, *sections.unplanned_gradient(self._closed.graph), *plan],

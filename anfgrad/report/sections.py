@@ -61,7 +61,7 @@ def headline(name: str, program: Program, unplanned: Program | None) -> str:
     text = f"{name}: peak memory {show_bytes(program.peak_bytes)}"
     target = program.costs.target
     device = "device" if target.name == "cpu" else target.name
-    if any(launch.executable.is_sharded for launch in program.schedule.launches):
+    if any(launch.executable.is_sharded for launch in program.schedule.launches(every_trip=False)):
         text += f" on each {device}"
     elif target.name != "cpu":
         text += f" on one {device}"
@@ -173,7 +173,7 @@ def cells(program: Program) -> Section:
 
 
 def order(program: Program) -> Section:
-    launches = program.schedule.launches
+    launches = list(program.schedule.launches(every_trip=False))
     graphs = [launch.part.graph for launch in launches]
 
     def row(start: int, period: int, repeats: int) -> Row:

@@ -38,12 +38,12 @@ class _Scratch(NamedTuple):
 def timeline(program: Program, roles: Sequence[str], residuals: Residuals) -> list[Moment]:
     """The largest of the moments adds up to `program.peak_bytes`."""
     schedule, moments = program.schedule, []
-    totals = schedule.bytes_at_each_launch()
+    totals = schedule.bytes_at_each_step()
     profiles: dict[Graph, list[_Scratch]] = {}
     for i, held in enumerate(_held_by_launches(program, roles, residuals)):
-        if not schedule.launches:
+        if not schedule.steps:
             return [Moment(0, 0.0, held)]
-        graph = schedule.launches[i].part.graph
+        graph = schedule.steps[i].part.graph
         if graph not in profiles:
             profiles[graph] = _modelled_scratch(graph, program.costs, residuals)
         scratch, most = totals[i] - held.total(), max(step.total for step in profiles[graph])
@@ -73,9 +73,9 @@ def _held_by_launches(
     held: Counter[str] = Counter()
     for atom in live:
         held[kind_of[atom]] += size[atom]
-    if not schedule.launches:
+    if not schedule.steps:
         yield held
-    for launch, freed in zip(schedule.launches, schedule.freed, strict=True):
+    for launch, freed in zip(schedule.steps, schedule.freed, strict=True):
         part = launch.part
         overwritten = part.inputs[: part.donated]
         for old, new in zip(overwritten, part.outputs, strict=False):

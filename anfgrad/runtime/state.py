@@ -35,7 +35,7 @@ class StatePlan(NamedTuple):
         if schedule is None:  # The interpreter may pass any array through.
             return cls(written, [], list(position.values()), is_interpreted=True)
         returned = Counter(schedule.graph.outputs)
-        computed = {output for launch in schedule.launches for output in launch.part.outputs}
+        computed = {output for step in schedule.steps for output in step.part.outputs}
         final = dict(zip(written, schedule.graph.outputs, strict=False))
         shared = [
             i

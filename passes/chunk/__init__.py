@@ -24,6 +24,7 @@ from anfgrad.ir.types import Type, nbytes
 from anfgrad.passes.chunk.loop import sliced
 from anfgrad.passes.chunk.region import Region, RegionFinder
 from anfgrad.passes.order import in_dependency_order
+from anfgrad.passes.rebuild import rebuild_where_read
 
 # Slices thinner than this starve a matmul, unless there is no other axis.
 _THINNEST = 16
@@ -51,12 +52,15 @@ def chunk(
     @functools.cache
     def transform(graph: Graph, limit: float) -> Graph:
         tried: set[Atom] = set()
+        graph = rebuild_where_read(graph, limit, within=False)
         while seed := _largest(graph, limit, tried):
             tried.add(seed)
             if found := _chunk_around(graph, seed, limit, unsliced):
                 graph, record, results = found
                 chunked.append(record)
                 tried.update(results)
+        if tried:  # A new loop may read a mask that lacks its axis, and slice that in turn.
+            graph = rebuild_where_read(graph, limit, within=False)
         builder = Builder(share=False)
         for node in graph.nodes:
             op, within = node.op, limit

@@ -27,8 +27,10 @@ from anfgrad.passes.recompute.segmentation import Segmentation
 
 # No plan may take more than this many times the FLOPs of the fastest.
 MOST_FLOPS = 4.0
-# Slices are tried at these shares of the allowance.
-_CHUNK_SHARES = (1 / 8, 1 / 32)
+# A value of less than this share of the allowance is left whole.
+LARGE_SHARE = 1 / 32
+# Slices are tried at these shares of it.
+_CHUNK_SHARES = (1 / 8, LARGE_SHARE)
 _MOST_SLICES = 256
 # Plans whose peaks are within this factor count as equally small.
 _STEP = 1.03

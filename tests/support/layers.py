@@ -59,7 +59,7 @@ def final_graph(report):
 
 
 def launches(report):
-    return report._program.schedule.launches
+    return list(report._program.schedule.launches())
 
 
 def executed(graph):

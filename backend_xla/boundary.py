@@ -11,7 +11,7 @@ from jax.sharding import Mesh, Sharding
 from anfgrad.backend_xla.absent import is_absent
 from anfgrad.backend_xla.device import default_device
 from anfgrad.backend_xla.shardings import committed_sharding
-from anfgrad.ir.graph import Atom, Graph
+from anfgrad.ir.graph import Atom, Graph, selected
 from anfgrad.ir.types import TOKEN, Type
 
 
@@ -40,6 +40,9 @@ class Boundary:
         if is_absent(self.device()):  # Then real arrays only stand for their shapes.
             return {x: s if _is_on_absent_devices(s) else None for x, s in place.items()}
         return place
+
+    def donated_params(self, graph: Graph) -> set[Atom]:
+        return set(selected((x for x in graph.params if x.type is not TOKEN), self.donated))
 
     def of_a_trip(self, trip: Graph, carries: Sequence[Type], place: Sharding | None) -> Self:
         """For a loop's body on one device, which takes its carries first, and overwrites them."""

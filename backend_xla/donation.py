@@ -1,10 +1,12 @@
 """Which launch may write its outputs over which of its inputs."""
 
+import functools
 from collections.abc import Hashable, Sequence
 from typing import TypeVar
 
 from anfgrad.backend_xla.partition import Part
 from anfgrad.backend_xla.placement import Placement
+from anfgrad.ir import ops
 from anfgrad.ir.analysis.successors import successors
 from anfgrad.ir.graph import Atom, Graph, last_reads, selected
 from anfgrad.ir.target import Target
@@ -25,7 +27,7 @@ def with_donations(
     """The arguments that the user has `donated` are reused at their last read.
 
     On the host's heap, so are our own intermediates, which spares an allocation. Elsewhere it does
-    not pay, since XLA often has to copy the old value first.
+    not pay, since XLA often has to copy the old value first, unless only a part of it is written.
     """
     sharding_of = (placement.shardings if placement.is_planned else {}).get
     results = set(step.outputs)
@@ -38,12 +40,18 @@ def with_donations(
         sharding_of,
     )
 
+    written_in_part = functools.cache(_written_in_part)
+
     def dying(i: int, part: Part) -> set[int]:
+        partly = written_in_part(part.graph).values()
         return {
             position
             for position, atom in enumerate(part.inputs)
             if last_reader[atom] == i
-            and (atom in successor or (target.uses_host_heap and atom in ours))
+            and (
+                atom in successor
+                or (atom in ours and (target.uses_host_heap or position in partly))
+            )
             and part.inputs.count(atom) == 1
         }
 
@@ -56,7 +64,12 @@ def with_donations(
     def pairs(part: Part) -> Pairs:
         inputs = {part.inputs[i]: i for i in sorted(everywhere[part.graph])}
         outputs: dict[Atom, int] = {output: j for j, output in enumerate(part.outputs)}
-        paired = {x: successor[x] for x in inputs if successor.get(x) in outputs}
+        partly = written_in_part(part.graph).items()
+        paired: dict[Atom, Atom] = {
+            part.inputs[i]: part.outputs[j] for j, i in partly if part.inputs[i] in inputs
+        }
+        free = set(outputs).difference(paired.values())
+        paired |= {x: successor[x] for x in inputs if x not in paired and successor.get(x) in free}
         taken = set(paired.values())
         paired |= successors(
             (x for x in inputs if x not in paired),
@@ -74,6 +87,23 @@ def with_donations(
         part if part.body else _donated_first(part, chosen[key])
         for key, part in zip(keys, parts, strict=True)
     ]
+
+
+def _written_in_part(graph: Graph) -> dict[int, int]:
+    """The position of each output that is a parameter with some slices replaced, and that one's."""
+    origin: dict[Atom, int] = {param: i for i, param in enumerate(graph.params)}
+    for node in graph.nodes:
+        pairs = {0: 0} if node.op.name == "dynamic_update_slice" else {}
+        if isinstance(node.op, ops.Call) and "dynamic_update_slice" in node.op.features:
+            pairs = _written_in_part(node.op.graph)
+        elif isinstance(node.op, ops.Fence):
+            pairs = {i: i for i in range(len(node.inputs))}
+        origin |= {
+            node.outputs[j]: origin[node.inputs[i]]
+            for j, i in pairs.items()
+            if node.inputs[i] in origin
+        }
+    return {j: origin[y] for j, y in enumerate(graph.outputs) if y in origin}
 
 
 def _donated_first(part: Part, pairs: Pairs) -> Part:

@@ -13,6 +13,7 @@ from anfgrad.passes.extract import as_call
 from anfgrad.passes.narrow import is_widening_cast
 from anfgrad.passes.order import in_dependency_order
 from anfgrad.passes.ownership import SMALL, Key, groups_of
+from anfgrad.passes.stacks.rows import by_rows
 
 
 def open_lone_calls(graph: Graph) -> Graph:
@@ -62,6 +63,7 @@ def group_updates(graph: Graph) -> Graph:
     if not any(map(_repeats_a_call, graphs)):
         return graph
     graph, selects = with_branches_opened(graph)
+    graph = by_rows(graph, selects)
     nodes = _with_own_expansions(graph)
     key_of = groups_of(nodes, graph.outputs)
     groups: dict[Key, list[Node]] = defaultdict(list)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Container, Sequence
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import lax
 
 from anfgrad.ir import ops
 from anfgrad.ir.builder import Builder
@@ -17,6 +17,7 @@ from anfgrad.ir.graph import Atom, Const, Graph, Node, Var, fresh, last_reads, s
 from anfgrad.ir.importer import apply
 from anfgrad.ir.types import TOKEN, size, strong
 from anfgrad.passes.extract import as_call
+from anfgrad.passes.stacks.nodes import row_at, with_row_at
 
 
 def with_host_loops(
@@ -58,9 +59,9 @@ def _emit_with_only_carries(builder: Builder, node: Node) -> None:
     whole, rows, (index,) = (fresh(types_of(atoms)) for atoms in (xs, blank, [first]))
 
     body = Builder(share=False)
-    picked = [apply(body, _row, [x, index], source) for x in whole]
+    picked = [row_at(body, x, index, source) for x in whole]
     stepped, ys = op.split_outputs(body.inline(op.graph, [*fixed, *carried, *picked]))
-    written = [apply(body, _with_row, [*xy, index], source) for xy in zip(rows, ys, strict=True)]
+    written = [with_row_at(body, x, y, index, source) for x, y in zip(rows, ys, strict=True)]
     following = apply(
         body, lax.add, [index, Const.number(-1 if op.reverse else 1, np.int32)], source
     )
@@ -73,14 +74,6 @@ def _emit_with_only_carries(builder: Builder, node: Node) -> None:
     results = (*selected(finals, changes), *stacks, Var(first.type))
     builder.add(Node(loop, tuple(inputs), results, source))
     builder.replace(selected(finals, stays), selected(init, stays))
-
-
-def _row(x: Array, index: Array) -> Array:
-    return lax.dynamic_index_in_dim(x, index, keepdims=False, allow_negative_indices=False)
-
-
-def _with_row(x: Array, row: Array, index: Array) -> Array:
-    return lax.dynamic_update_index_in_dim(x, row, index, 0, allow_negative_indices=False)
 
 
 def _owning_its_carries(

@@ -41,7 +41,9 @@ def rebuild_where_read(graph: Graph, limit: float, *, within: bool = True) -> Gr
                 op, inputs = _making_its_own(op, inputs, {i: recipes[inputs[i]] for i in positions})
             elif not op.graphs and recipes.keys().isdisjoint(node.outputs):
                 shared = {x: recipes[x] for x in inputs if x in recipes and recipes[x].is_shared}
-                own = {x: builder.inline(*recipe[:2])[0] for x, recipe in shared.items()}
+                own = {
+                    x: builder.inline(*recipe[:2], node.source)[0] for x, recipe in shared.items()
+                }
                 inputs = [own.get(x, x) for x in inputs]
             if within and not isinstance(op, ops.Custom):
                 op = map_graphs(op, transform_inner) or op
@@ -66,21 +68,24 @@ def _recipes(graph: Graph, limit: float) -> dict[Atom, _Recipe]:
     position: dict[Atom, int] = {v: i for i, node in enumerate(graph.nodes) for v in node.outputs}
     found: dict[Atom, _Recipe] = {}
     for value in (v for v in position if nbytes(v.type) > limit):
-        small, pending = _SMALL * size(value.type), [value]
-        steps: set[int] = set()
-        while pending and len(steps) <= _MOST_NODES:
-            i = position.get(pending[-1])
-            if i is None or not _is_cheap(graph.nodes[i]):
-                break
-            pending.pop()
-            if i not in steps:
-                steps.add(i)
-                pending += [x for x in graph.nodes[i].inputs if size(x.type) > small]
-        if not pending:
-            nodes = [graph.nodes[i] for i in sorted(steps)]
+        if nodes := cheap_makers(value, graph.nodes, position):
             is_shared = any(graph.reads[v] > 1 for node in nodes for v in node.outputs)
             found[value] = _Recipe(*extract(nodes, [value], "rebuilt"), is_shared)
     return found
+
+
+def cheap_makers(value: Atom, nodes: Sequence[Node], position: Mapping[Atom, int]) -> list[Node]:
+    """The nodes that make `value` from small ones, in order; or none, if that is not cheap."""
+    small, pending = _SMALL * size(value.type), [value]
+    steps: set[int] = set()
+    while pending:
+        i = position.get(pending.pop())
+        if i is None or len(steps) > _MOST_NODES or not _is_cheap(nodes[i]):
+            return []
+        if i not in steps:
+            steps.add(i)
+            pending += [x for x in nodes[i].inputs if size(x.type) > small]
+    return [nodes[i] for i in sorted(steps)]
 
 
 def _taken_inside(graph: Graph, recipes: Mapping[Atom, _Recipe]) -> dict[Op, set[int]]:

@@ -24,7 +24,7 @@ from anfgrad.backend_xla.rewrites.results import with_own_results
 from anfgrad.compiler.stages import Group, Optimised, Partitioned, run
 from anfgrad.ir import effects, ops
 from anfgrad.ir.analysis.cost import Costs
-from anfgrad.ir.graph import Graph, Node, selected, types_of
+from anfgrad.ir.graph import Graph, Node, types_of
 from anfgrad.ir.target import Target
 from anfgrad.ir.types import TOKEN
 from anfgrad.passes.chunk import chunk
@@ -45,6 +45,8 @@ from anfgrad.passes.recompute.min_cut import ResidualChooser
 from anfgrad.passes.recompute.planner import LARGE_SHARE, Planner
 from anfgrad.passes.simplify import REWRITES, simplify
 from anfgrad.passes.softmax import join_softmaxes
+from anfgrad.passes.stacks.in_place import with_rows_in_place
+from anfgrad.passes.stacks.unroll import unroll_layers
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,13 @@ class BackendConfig:
 def _plan(step: Optimised, c: Config) -> Optimised:
     graph, plan = c.planner.plan(step.graph, c.allowance)
     return replace(step, graph=graph, plan=step.plan.merged(plan))
+
+
+def _unroll(step: Optimised, c: Config) -> Graph:
+    """On a mesh, a step's layers might not be launched apart."""
+    if c.allowance == math.inf or c.sharding_plan or c.target.sharded_lengths:
+        return step.graph
+    return unroll_layers(step.graph, c.costs, c.allowance * 4 * LARGE_SHARE)
 
 
 def _rebuild(step: Optimised, c: Config) -> Graph:
@@ -137,8 +146,13 @@ def _host_loops(step: Optimised, c: BackendConfig) -> Graph:
     ):
         return graph
     is_launched = partial(is_worth_repeating, costs=c.costs, has_budget=c.has_budget)
-    params = [x for x in graph.params if x.type is not TOKEN]
-    return with_host_loops(graph, is_launched, set(selected(params, c.boundary.donated)))
+    return with_host_loops(graph, is_launched, c.boundary.donated_params(graph))
+
+
+def _rows_in_place(step: Optimised, c: BackendConfig) -> Graph:
+    if not Placement.of(step.graph, c.boundary, step.shardings).is_on_one_device:
+        return step.graph
+    return with_rows_in_place(step.graph, c.boundary.donated_params(step.graph))
 
 
 def _may_repeat(graph: Graph, placement: Placement) -> bool:
@@ -220,7 +234,9 @@ OPT_A = Group[Optimised, Config](
     to_fixpoint=True,
 )
 RECOVER = Group[Optimised, Config](
-    "recompute", {"rebuild": _rebuild, "jax_gradients": _plan_jax_gradients}, when=lambda c: c.final
+    "recompute",
+    {"unroll": _unroll, "rebuild": _rebuild, "jax_gradients": _plan_jax_gradients},
+    when=lambda c: c.final,
 )
 RECOMPUTE = Group[Optimised, Config]("recompute", {"plan": _plan}, when=lambda c: c.final)
 EXPAND = Group[Optimised, Config](
@@ -232,16 +248,7 @@ OPT_B = Group[Optimised, Config](
         "finalise": lambda s, _: finalise(s.graph),
         "prune": lambda s, _: prune(s.graph),
         "open_calls": lambda s, _: in_loops_too(open_lone_calls, s.graph),
-        "plan_slices": _plan_slices,
-        "chunk": _chunk,
-        "lift_closures": lambda s, _: lift_closures(s.graph),
     },
-)
-# Before `parallel`, which hides some convolutions within `shard_map`s.
-CPU_PADDING = Group[Optimised, Config](
-    "opt_b",
-    {"cpu_padding": lambda s, _: without_negative_padding(s.graph)},
-    when=lambda c: c.target.misreads_negative_padding,
 )
 GROUP = Group[Optimised, Config](
     "group",
@@ -250,6 +257,20 @@ GROUP = Group[Optimised, Config](
         "updates": lambda s, _: in_loops_too(group_updates, s.graph),
         "specialise": lambda s, _: specialise_constants(s.graph),
     },
+)
+CHUNK = Group[Optimised, Config](
+    "chunk",
+    {
+        "plan_slices": _plan_slices,
+        "slices": _chunk,
+        "lift_closures": lambda s, _: lift_closures(s.graph),
+    },
+)
+# Before `parallel`, which hides some convolutions within `shard_map`s.
+CPU_PADDING = Group[Optimised, Config](
+    "chunk",
+    {"cpu_padding": lambda s, _: without_negative_padding(s.graph)},
+    when=lambda c: c.target.misreads_negative_padding,
 )
 PARALLEL = Group[Optimised, Config](
     "parallel",
@@ -264,6 +285,7 @@ BEFORE_SPLIT = Group[Optimised, BackendConfig](
     "partition",
     {
         "fence_long_chains": _fence_long_chains,
+        "rows_in_place": _rows_in_place,
         "host_loops": _host_loops,
         "own_results": _own_results,
     },
@@ -313,7 +335,9 @@ def differentiate(prepared: Optimised, config: Config) -> Optimised:
 
 
 def optimise(prepared: Optimised, config: Config) -> Optimised:
-    return run([OPT_B, CPU_PADDING, GROUP, PARALLEL], differentiate(prepared, config), config)
+    return run(
+        [OPT_B, GROUP, CHUNK, CPU_PADDING, PARALLEL], differentiate(prepared, config), config
+    )
 
 
 def partition(optimised: Optimised, config: BackendConfig) -> Partitioned:

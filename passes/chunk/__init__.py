@@ -5,7 +5,7 @@ backward pass and inference. Where a loss and its gradient meet, they share one 
 
 The idea is that of memory-efficient attention (Rabe and Staats, 2021), found from the dataflow as
 AutoChunk does (Zhao et al., 2024). It is greedy, takes the largest value first, and slices one axis
-of it. A value that is a graph's result, or that a call reads, stays whole.
+of it. A value that is a graph's result, or that a call reads, stays whole unless it is rebuilt.
 """
 
 import dataclasses
@@ -15,16 +15,18 @@ from collections.abc import Container
 from typing import NamedTuple
 
 from anfgrad.ir import ops
+from anfgrad.ir.analysis.axis_flow import AxisFlow
 from anfgrad.ir.analysis.cost import total_bytes
 from anfgrad.ir.analysis.fusion import materialised
 from anfgrad.ir.builder import Builder, map_graphs
 from anfgrad.ir.graph import Atom, Graph, Node, Var
 from anfgrad.ir.source import Source
 from anfgrad.ir.types import Type, nbytes
-from anfgrad.passes.chunk.loop import sliced
+from anfgrad.passes.chunk.loop import Step, sliced
 from anfgrad.passes.chunk.region import Region, RegionFinder
+from anfgrad.passes.extract import extract
 from anfgrad.passes.order import in_dependency_order
-from anfgrad.passes.rebuild import rebuild_where_read
+from anfgrad.passes.rebuild import cheap_makers, rebuild_where_read
 
 # Slices thinner than this starve a matmul, unless there is no other axis.
 _THINNEST = 16
@@ -59,8 +61,6 @@ def chunk(
                 graph, record, results = found
                 chunked.append(record)
                 tried.update(results)
-        if tried:  # A new loop may read a mask that lacks its axis, and slice that in turn.
-            graph = rebuild_where_read(graph, limit, within=False)
         builder = Builder(share=False)
         for node in graph.nodes:
             op, within = node.op, limit
@@ -122,12 +122,28 @@ def _chunk_around(
     for positions, outputs in loops:
         steps = [(nodes[i], region.flow_of[i]) for i in positions]
         placed[max(finder.producer[v] for v in outputs)] = sliced(
-            steps, outputs, region.length, size, region.compared
+            _with_own_masks(steps, finder), outputs, region.length, size, region.compared
         )
     ordered = in_dependency_order([placed[i] for i in sorted(placed)])
     source = nodes[finder.producer[seed]].source
     record = Chunked(seed.type, axis, math.ceil(region.length / size), source)
     return dataclasses.replace(graph, nodes=ordered), record, [v for _, vs in loops for v in vs]
+
+
+def _with_own_masks(steps: list[tuple[Node, AxisFlow]], finder: RegionFinder) -> list[Step]:
+    """Each trip makes any cheap operand that lacks the axis, so that an inner loop can slice it."""
+    builder = Builder(share=False)
+    own: dict[Atom, Atom] = {}
+    result: list[Step] = []
+    for node, flow in steps:
+        inputs = list(node.inputs)
+        for j, (x, axis) in enumerate(zip(node.inputs, flow.inputs, strict=True)):
+            if axis is None and x not in own and nbytes(x.type) > finder.limit:
+                makers = cheap_makers(x, finder.graph.nodes, finder.producer)
+                own[x] = builder.inline(*extract(makers, [x], "mask"))[0] if makers else x
+            inputs[j] = own.get(x, x) if axis is None else x
+        result.append((node._replace(inputs=tuple(inputs)), flow))
+    return [*((node, None) for node in builder.nodes), *result]
 
 
 Loop = tuple[list[int], list[Var]]

@@ -20,10 +20,12 @@ from anfgrad.passes.chunk.slicing import sliced_op
 
 BODY_NAME = "chunk"
 Index = Array | np.int32
+# A node with no flow runs whole on every trip.
+Step = tuple[Node, AxisFlow | None]
 
 
 def sliced(
-    steps: Sequence[tuple[Node, AxisFlow]],
+    steps: Sequence[Step],
     outputs: Sequence[Var],
     length: int,
     size: int,
@@ -33,7 +35,7 @@ def sliced(
 
     XLA computes each slice of the `fenced_values` once, so all of its readers see the same bits.
     """
-    axis_of: dict[Atom, int | None] = {v: flow.output for node, flow in steps for v in node.outputs}
+    axis_of: dict[Atom, int | None] = {v: s and s.output for node, s in steps for v in node.outputs}
     stands_for: dict[Atom, Atom] = {}
 
     def operand(atom: Atom, axis: int | None) -> Atom:
@@ -43,7 +45,10 @@ def sliced(
         stands_for[whole := Var(atom.type)] = atom
         return whole
 
-    steps = [(n._replace(inputs=tuple(map(operand, n.inputs, s.inputs))), s) for n, s in steps]
+    steps = [
+        (n._replace(inputs=tuple(map(operand, n.inputs, s.inputs))) if s else n, s)
+        for n, s in steps
+    ]
     nodes = tuple(node for node, _ in steps)
     graph = Graph(free_vars(nodes), nodes, tuple(outputs))
 
@@ -80,7 +85,9 @@ def sliced(
     with for_our_code(*types_of(outputs)):
         looped = trace(run, types_of(graph.params), BODY_NAME)
     arguments = tuple(stands_for.get(param, param) for param in graph.params)
-    return Node(ops.Call(looped), arguments, tuple(outputs), nodes[0].source)
+    return Node(
+        ops.Call(looped), arguments, tuple(outputs), next(n.source for n, flow in steps if flow)
+    )
 
 
 def _wide(type: Type) -> DTypeLike:
@@ -99,7 +106,7 @@ def _put(whole: Array, part: Array, start: Index, length: int, axis: int) -> Arr
 class _Slice(Evaluator):
     def __init__(
         self,
-        steps: Sequence[tuple[Node, AxisFlow]],
+        steps: Sequence[Step],
         made: dict[Atom, int | None],
         length: int,
         start: Index,
@@ -122,8 +129,9 @@ class _Slice(Evaluator):
         return results
 
     def _on_slice(self, node: Node, args: list[Array]) -> list[Array]:
+        if (flow := self.flow_of[id(node)]) is None:
+            return super().apply(node, args)
         assert isinstance(node.op, ops.Prim)
-        flow = self.flow_of[id(node)]
         args = [
             x
             if axis is None or atom in self.made

@@ -9,9 +9,9 @@ from jax import Array, lax
 from anfgrad.ir import ops
 from anfgrad.ir.builder import Builder
 from anfgrad.ir.graph import Atom, Const, Graph, Node, Var, is_scalar, types_of
-from anfgrad.ir.importer import apply, trace
+from anfgrad.ir.importer import apply
 from anfgrad.ir.types import interchangeable, is_array, is_distributed, stacked
-from anfgrad.passes.simplify.table import setting
+from anfgrad.passes.stacks.nodes import is_unstack, stack, unstack
 
 
 def roll(
@@ -59,8 +59,8 @@ def roll(
     ]
     types = [*types_of(outputs[: len(carries)]), *(stacked(t, length) for t in rows[len(xs) :])]
     finals, stacks = loop.split_outputs(builder.emit(loop, inputs, types, source))
-    for j, stack in zip(ys, stacks, strict=True):
-        parts = builder.inline(trace(jnp.unstack, [stack.type]), [stack], source)
+    for j, whole in zip(ys, stacks, strict=True):
+        parts = unstack(builder, whole, source)
         builder.replace([call.outputs[j] for call in calls[order]], parts)
     builder.replace([calls[-1].outputs[j] for j in carries.values()], finals)
     return True
@@ -72,8 +72,7 @@ def _stack(builder: Builder, column: Sequence[Atom], call: Node) -> Atom:
     if len(scalars) == len(column):
         return Const.of(np.array(scalars, type.dtype), type.update(weak_type=False))
     split = builder.producer.get(column[0])
-    is_unstacked = split and split.op.name == "unstack" and split.outputs == tuple(column)
-    if split and is_unstacked and setting(split, "axis") == 0:
+    if split and is_unstack(split) and split.outputs == tuple(column):
         return split.inputs[0]
     if split is not None and isinstance(split.op, ops.Prim) and split.op.name == "split":
         assert isinstance(column[0], Var)
@@ -86,9 +85,7 @@ def _stack(builder: Builder, column: Sequence[Atom], call: Node) -> Atom:
                 int(sizes[first]),
             )
             return apply(builder, _as_rows, split.inputs, call.source, *static)
-    return builder.inline(
-        trace(lambda *rows: [jnp.stack(rows)], types_of(column)), column, call.source
-    )[0]
+    return stack(builder, column, call.source)
 
 
 def _as_rows(x: Array, axis: int, start: int, count: int, size: int) -> Array:

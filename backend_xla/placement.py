@@ -11,6 +11,7 @@ from anfgrad.backend_xla.boundary import Boundary
 from anfgrad.backend_xla.partition import Part
 from anfgrad.backend_xla.shardings import device_count
 from anfgrad.ir.graph import Atom, Graph
+from anfgrad.ir.types import TOKEN
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,8 @@ class Placement:
         given = {sharding for sharding in inputs.values() if sharding is not None}
         on_one_device = not planned and [getattr(s, "num_devices", 0) for s in given] in ([], [1])
         default = next(iter(given), boundary.moved_to) if on_one_device else None
-        asked = {x: s for x, s in zip(step.outputs, boundary.out_shardings, strict=True) if s}
+        results = (x for x in step.outputs if x.type is not TOKEN)
+        asked = {x: s for x, s in zip(results, boundary.out_shardings, strict=True) if s}
         may_split = bool(planned) or (on_one_device and not asked)
         return cls(
             {**(planned or inputs), **asked}, default, on_one_device, bool(planned), may_split

@@ -1,4 +1,4 @@
-"""One line on a terminal that says what a long compilation is doing."""
+"""One line on a terminal or in a notebook that says what a long compilation is doing."""
 
 import contextlib
 import shutil
@@ -10,7 +10,6 @@ from typing import TextIO
 
 QUIET_SECONDS = 2.0
 _REDRAW_SECONDS = 0.5
-_ERASE = "\r\x1b[K"
 
 
 class _Line(threading.Thread):
@@ -21,17 +20,18 @@ class _Line(threading.Thread):
         self.text, self.finished, self._terminal = "", threading.Event(), terminal
 
     def run(self) -> None:
-        start = time.monotonic()
+        start, width = time.monotonic(), shutil.get_terminal_size().columns - 1
         if self.finished.wait(QUIET_SECONDS):
             return
         while not self.finished.is_set():
             line = f"anfgrad: compiling {self.name}, {time.monotonic() - start:.0f} s: {self.text}"
-            self._write(_ERASE + line[: shutil.get_terminal_size().columns - 1])
+            self._draw(line[:width].ljust(width))
             self.finished.wait(_REDRAW_SECONDS)
-        self._write(_ERASE)
+        self._draw(" " * width + "\r")
 
-    def _write(self, text: str) -> None:
-        print(text, end="", file=self._terminal, flush=True)
+    def _draw(self, text: str) -> None:
+        """Spaces erase the line before, since a notebook has no escape sequence for that."""
+        print("\r" + text, end="", file=self._terminal, flush=True)
 
 
 class _Active(threading.local):
@@ -41,10 +41,17 @@ class _Active(threading.local):
 _active = _Active()
 
 
+def _is_watched(stream: TextIO) -> bool:
+    """A notebook's stream is no terminal. Jupyter's and Colab's are both ipykernel's."""
+    return stream.isatty() or any(
+        c.__module__.startswith("ipykernel") for c in type(stream).__mro__
+    )
+
+
 @contextlib.contextmanager
 def compiling(name: str) -> Iterator[None]:
-    """Show this thread's notes, if stderr is a terminal and the block is slow."""
-    if _active.line or not (sys.stderr and sys.stderr.isatty()):
+    """Show this thread's notes, if someone is watching stderr and the block is slow."""
+    if _active.line or not (sys.stderr and _is_watched(sys.stderr)):
         yield
         return
     line = _active.line = _Line(name, sys.stderr)

@@ -112,7 +112,8 @@ def _making_its_own(
         params: list[Var] = []
         for i, recipe in made.items():
             params += (own := fresh(recipe.graph.param_types))
-            builder.replace([graph.params[i]], builder.inline(recipe.graph, own))
+            reader = next((n.source for n in graph.nodes if graph.params[i] in n.inputs), None)
+            builder.replace([graph.params[i]], builder.inline(recipe.graph, own, reader))
         for node in graph.nodes:
             builder.copy(node)
         params += [param for i, param in enumerate(graph.params) if i not in made]

@@ -121,10 +121,9 @@ class Report:
         for role, name in zip(self._roles, self._names, strict=True):
             members[role].append(name)
         trade, *plan = sections.plan(program, self._unplanned, self._residuals)
-        launches = len(program.schedule.steps)
         groups = [
-            [sections.memory(self._peak, launches, members), sections.tensors(program)],
-            [trade, *sections.unplanned_gradient(self._closed.graph), *plan],
+            [sections.memory(self._peak, program.schedule, members), sections.tensors(program)],
+            [trade, *sections.unplanned_part(self._closed.graph), *plan],
             sections.distribution(self.distribution),
             [sections.cells(program), sections.order(program)],
             [

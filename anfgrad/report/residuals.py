@@ -8,10 +8,10 @@ from anfgrad.ir import ops
 from anfgrad.ir.analysis.cost import Costs
 from anfgrad.ir.analysis.fusion import is_free
 from anfgrad.ir.analysis.phases import is_jax_backward, phase_of
-from anfgrad.ir.graph import Atom, Graph, Node, Var
+from anfgrad.ir.graph import Atom, Graph, Node
 from anfgrad.ir.source import Phase
 from anfgrad.ir.types import nbytes
-from anfgrad.report.advice import line_near
+from anfgrad.report.makers import Makers, line_near
 
 # An amount for each `file:line`.
 ByLine = Counter[str | None]
@@ -27,7 +27,7 @@ class Residuals:
         self.recomputed_seconds = functools.cache(self._recomputed_seconds)
         self.recomputed_flops = functools.cache(self._recomputed_flops)
         self._phases = functools.cache(self._phases_of)
-        self._makers = functools.cache(_makers)
+        self._makers = Makers()
 
     def _phases_of(self, graph: Graph) -> list[Phase]:
         """A loop that holds part of a backward pass, as a chunked one may, counts as part of it."""
@@ -97,7 +97,7 @@ class Residuals:
         ]
         if not pending:
             return set()
-        made, producers = self.made_in(graph, maker), _producers(graph)
+        made, producers = self.made_in(graph, maker), self._makers.producers(graph)
         stored, seen = self._costs.materialised(graph.nodes, graph.outputs), set()
         while pending:
             if (atom := pending.pop()) in made and atom not in seen:
@@ -108,35 +108,16 @@ class Residuals:
 
     def _by_line(self, graph: Graph, atoms: set[Atom]) -> ByLine:
         found: ByLine = Counter()
-        for node in graph.nodes:
-            for i, output in enumerate(node.outputs):
-                if output in atoms:
-                    found[self._line(node, i)] += nbytes(output.type)
+        for atom in (v for node in graph.nodes for v in node.outputs if v in atoms):
+            maker = self._makers.of(graph, atom)
+            found[maker.line if maker else None] += nbytes(atom.type)
         return found
-
-    def _line(self, node: Node, position: int) -> str | None:
-        """The line that makes an output: for a call, a branch or a scan, one inside it."""
-        if isinstance(node.op, ops.Call | ops.Cond | ops.Scan):
-            for inner in node.op.graphs:
-                if maker := self._makers(inner).get(position):
-                    return self._line(*maker) or line_near(node)
-        return line_near(node)
 
 
 def _operands_of(node: Node, output: Atom) -> tuple[Atom, ...]:
     if isinstance(node.op, ops.Fence):
         return (node.inputs[node.outputs.index(output)],)
     return node.inputs
-
-
-def _producers(graph: Graph) -> dict[Atom, Node]:
-    return {output: node for node in graph.nodes for output in node.outputs}
-
-
-def _makers(graph: Graph) -> dict[int, tuple[Node, int]]:
-    """For each output that the graph computes, its node and its position there."""
-    made = {v: (node, i) for node in graph.nodes for i, v in enumerate(node.outputs)}
-    return {j: made[x] for j, x in enumerate(graph.outputs) if isinstance(x, Var) and x in made}
 
 
 def _own_phase(node: Node) -> Phase:

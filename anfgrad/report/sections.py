@@ -1,5 +1,6 @@
 """The report's content, as tables that the text and the page both lay out."""
 
+import functools
 import linecache
 import os
 from collections import defaultdict
@@ -7,19 +8,30 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from anfgrad.backend_xla.schedule import Schedule
 from anfgrad.compiler.budget import show_bytes
 from anfgrad.compiler.program import Program
 from anfgrad.compiler.stages import Stage
+from anfgrad.ir import ops
 from anfgrad.ir.graph import Graph
 from anfgrad.ir.source import where
 from anfgrad.ir.types import nbytes, show
-from anfgrad.report.advice import JAX_GRAD_ADVICE, jax_gradient_line, largest_tensors
-from anfgrad.report.launches import folded, line_of, shared_graphs, with_singles_joined
+from anfgrad.report.launches import (
+    folded,
+    launch_spans,
+    line_of,
+    loops_of,
+    shared_graphs,
+    title_of,
+    with_singles_joined,
+)
+from anfgrad.report.makers import Makers
 from anfgrad.report.residuals import Residuals
 from anfgrad.report.timeline import KINDS, Moment
+from anfgrad.report.unplanned import unplanned_gradient
 from anfgrad.tracer.parameter import Parameter
 
-_RUNS_ON_SCREEN = 7
+_RUNS_ON_SCREEN, _LARGEST_TENSORS = 7, 10
 
 
 class Line(NamedTuple):
@@ -74,7 +86,7 @@ def headline(name: str, program: Program, unplanned: Program | None) -> str:
     return text + (f" ({show_bytes(unplanned.peak_bytes)} with no budget)" if unplanned else "")
 
 
-def memory(peak: Moment, launches: int, members: dict[str, list[str]]) -> Section:
+def memory(peak: Moment, schedule: Schedule, members: dict[str, list[str]]) -> Section:
     """`members` names the arguments of each kind."""
     total = peak.by_kind.total()
     rows = [
@@ -82,7 +94,9 @@ def memory(peak: Moment, launches: int, members: dict[str, list[str]]) -> Sectio
         for kind in KINDS
         if (size := peak.by_kind[kind])
     ]
-    summary = f"during launch {peak.launch + 1} of {launches}" if launches > 1 else ""
+    spans, summary = launch_spans(schedule), ""
+    if spans and spans[-1][1] > 1:
+        summary = f"during launch {_span(*spans[peak.launch])} of {spans[-1][1]}"
     return Section("Memory at the peak", summary, rows, "<>><", len(KINDS))
 
 
@@ -94,11 +108,24 @@ def _named(names: Sequence[str]) -> str:
 
 
 def tensors(program: Program) -> Section:
-    rows = [
-        Row((show_bytes(nbytes(t.type)), show(t.type), t.operation), Line.at(t.line))
-        for t in largest_tensors(program.graph, program.costs, 10)
+    """The largest values that get a buffer and are no result, one for each line and size."""
+    graph, makers = program.graph, Makers()
+    stored = [
+        (v, inner)
+        for inner in graph.walk()
+        for buffers in [program.costs.materialised(inner.nodes, inner.outputs) - {*graph.outputs}]
+        for node in inner.nodes
+        if not isinstance(node.op, ops.Call | ops.Cond)
+        for v in node.outputs
+        if v in buffers and nbytes(v.type)
     ]
-    return Section("Largest tensors", "", rows, "><<", 3)
+    rows: dict[tuple[str | None, int], Row] = {}
+    for value, inner in sorted(stored, key=lambda entry: -nbytes(entry[0].type)):
+        if len(rows) < _LARGEST_TENSORS and (maker := makers.of(inner, value)):
+            line, size = maker.line or line_of(inner) or line_of(graph), nbytes(value.type)
+            cells = show_bytes(size), show(value.type), maker.operation
+            rows.setdefault((line, size), Row(cells, Line.at(line)))
+    return Section("Largest tensors", "", list(rows.values()), "><<", 3)
 
 
 def plan(program: Program, unplanned: Program | None, residuals: Residuals) -> list[Section]:
@@ -149,12 +176,11 @@ def _trade(program: Program, unplanned: Program | None) -> str:
     return f"saves {show_bytes(saved)} at the peak, for an estimated {extra:.0%} more time"
 
 
-def unplanned_gradient(traced: Graph) -> list[Section]:
-    place = jax_gradient_line(traced)
-    summary = f"from {JAX_GRAD_ADVICE}"
-    return (
-        [Section("Unplanned gradient", summary, [Row((), Line.at(place))], "", 1)] if place else []
-    )
+def unplanned_part(traced: Graph) -> list[Section]:
+    if (found := unplanned_gradient(traced)) is None:
+        return []
+    summary = f"{found._replace(line=None)}. Use ag.grad."
+    return [Section("Unplanned gradient", summary, [Row((), Line.at(found.line))], "", 1)]
 
 
 def distribution(description: object) -> list[Section]:
@@ -166,31 +192,40 @@ def cells(program: Program) -> Section:
     shared = shared_graphs(program.graph)
     shared.sort(key=lambda entry: -entry[0].node_count * entry[1])
     rows = [
-        Row((graph.name, f"{count} calls", f"{graph.node_count} nodes"), Line.at(line_of(graph)))
+        Row(
+            (title_of(graph), f"{count} calls", f"{graph.node_count} nodes"),
+            Line.at(line_of(graph)),
+        )
         for graph, count in shared
     ]
     return Section("Shared cells", "", rows, "<>>", 3)
 
 
 def order(program: Program) -> Section:
+    """A loop's launches are listed once."""
     launches = list(program.schedule.launches(every_trip=False))
-    graphs = [launch.part.graph for launch in launches]
+    graphs, titles = [launch.part.graph for launch in launches], functools.cache(title_of)
 
     def row(start: int, period: int, repeats: int) -> Row:
-        names = ", ".join(graph.name for graph in graphs[start : start + period])
+        names = ", ".join(map(titles, graphs[start : start + period]))
         if repeats > 1:
             names = f"{repeats} x {f'({names})' if period > 1 else names}"
-        stop = start + period * repeats
-        span = f"{start + 1}-{stop}" if stop > start + 1 else str(stop)
         heaviest = max(graphs[start : start + period], key=program.costs.of_graph)
-        return Row((span, names), Line.at(line_of(heaviest)) if len(graphs) > 1 else None)
+        line = line_of(heaviest) or line_of(program.graph)
+        return Row((_span(start, start + period * repeats), names), Line.at(line))
 
     runs = list(folded([launch.executable for launch in launches]))
     joined = runs if len(runs) <= _RUNS_ON_SCREEN else with_singles_joined(runs)
     executables = len({launch.executable for launch in launches})
     summary = f"{_counted(len(launches), 'launch')} of {_counted(executables, 'executable')}"
+    for start, stop, trips in loops_of(program.schedule):
+        summary += f", with {_span(start, stop)} run {trips} times"
     rows, brief = [row(*run) for run in runs], [row(*run) for run in joined]
     return Section("Execution order", summary, rows, "><", _RUNS_ON_SCREEN, brief)
+
+
+def _span(start: int, stop: int) -> str:
+    return f"{start + 1}-{stop}" if stop > start + 1 else str(stop)
 
 
 def updates(written: Sequence[Parameter]) -> Section:

@@ -58,7 +58,7 @@ def _schedule(
     donated, unplaced = [False] * len(shardings), [None] * len(types)
     boundary = Boundary(donated, shardings, types, unplaced, [False] * len(types), {}, jax_settings)
     graph = single_node(op, inputs, outputs, None)
-    with with_budget_advice():
+    with with_budget_advice(graph):
         schedule = compile_graph(graph, boundary, ExecutableCache(), None).schedule
     schedule.load()
     return schedule

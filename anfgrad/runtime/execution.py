@@ -64,7 +64,7 @@ class Execution:
         return [parameter.placement for parameter in touched] == self._held
 
     def compile(self, budget: Budget) -> Program:
-        with with_budget_advice():
+        with with_budget_advice(self.closed.graph):
             return self._search(budget)
 
     def _search(self, budget: Budget) -> Program:

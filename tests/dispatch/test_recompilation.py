@@ -120,10 +120,12 @@ class Terminal(io.StringIO):
 
 
 @pytest.mark.parametrize(
-    ("is_terminal", "quiet", "shown"), [(True, 0, True), (True, 600, False), (False, 0, False)]
+    ("kind", "quiet", "shown"),
+    [("terminal", 0, True), ("notebook", 0, True), ("terminal", 600, False), ("file", 0, False)],
 )
-def test_progress_shows_only_when_slow_and_on_a_terminal(is_terminal, quiet, shown, monkeypatch):
-    terminal = Terminal(is_terminal)
+def test_progress_shows_only_when_slow_and_watched(kind, quiet, shown, monkeypatch):
+    notebook = type("OutStream", (Terminal,), {"__module__": "ipykernel.iostream"})
+    terminal = (notebook if kind == "notebook" else Terminal)(kind == "terminal")
     monkeypatch.setattr(sys, "stderr", terminal)
     monkeypatch.setattr(progress, "QUIET_SECONDS", quiet)
 
@@ -134,4 +136,4 @@ def test_progress_shows_only_when_slow_and_on_a_terminal(is_terminal, quiet, sho
 
     slow(X)
     text = terminal.getvalue()
-    assert ("compiling slow" in text and text.endswith("\r\x1b[K")) if shown else not text
+    assert ("compiling slow" in text and text.endswith("  \r")) if shown else not text

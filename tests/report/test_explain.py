@@ -16,6 +16,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 import anfgrad as ag
 from anfgrad.compiler.budget import show_bytes
 from anfgrad.report.launches import folded
+from tests.support.budgets import printing_rule
 
 WIDTH, ROWS = 64, 2048
 WEIGHT, ACTIVATION = WIDTH * WIDTH * 4, ROWS * WIDTH * 4
@@ -92,14 +93,35 @@ def test_memory_is_split_by_dataflow(plain, planned):
     assert plain.memory["activations"] >= 16 * ACTIVATION > planned.memory["activations"] > 0
 
 
-def test_gradient_from_jax_is_split_too_and_named_as_unplanned(plain):
+def test_gradient_from_jax_is_split_too():
     report = explained(1, jax.grad)
     assert report.memory["weights"] == 2 * WEIGHT
     assert report.memory["optimizer state"] == 4 * WEIGHT + 4
     assert report.memory["results"] == 6 * WEIGHT + 4
-    heading, where = section(report, "Unplanned")
+    assert not section(report, "Unplanned")
+
+
+def test_gradient_from_jax_that_prints_is_named_as_unplanned():
+    heading, where = section(
+        ag.compile(jax.grad(lambda x: printing_rule(x) ** 2)).explain(f32()), "Unplanned"
+    )
     assert "jax.grad" in heading and "ag.grad" in heading and "test_explain.py" in where
-    assert "jax.grad" not in str(plain)
+
+
+@pytest.mark.parametrize("grad", [ag.grad, jax.grad])
+def test_every_row_has_a_line_and_a_name_of_the_users(grad):
+    def step(weights, xs):
+        add = lambda total, x: (jax.tree.map(jnp.add, total, grad(loss)(weights, x)), None)
+        return lax.scan(add, jax.tree.map(jnp.zeros_like, weights), xs)[0]
+
+    weights = [{"up": W, "down": W}] * 8
+    report = ag.compile(step, memory_budget="min").explain(weights, f32(3, ROWS, WIDTH))
+    titles = "Largest", "Kept", "Recomputed", "Chunked", "Shared cells", "Execution order"
+    rows = [row for title in titles for row in section(report, title)[1:]]
+    assert len(rows) > 12 and all("test_explain.py:" in row for row in rows)
+    assert not re.search("Scan|Fence|Call|segment|between", " ".join(rows))
+    assert "block_backward" in " ".join(rows)
+    assert re.search(r"with \d+-\d+ run 3 times", section(report, "Execution order")[0])
 
 
 def test_parameters_in_a_loop_of_steps():
@@ -229,34 +251,6 @@ def test_stages(plain):
     assert f"# {line(block, 'hidden =')}" in plain.ir(plain.stages[0])
     with pytest.raises(ValueError, match="no stage 'opt'.*opt_a"):
         plain.ir("opt")
-
-
-@jax.custom_vjp
-def looped_rule(x):
-    return x
-
-
-looped_rule.defvjp(
-    lambda x: (x, x),
-    lambda x, ct: jax.vjp(lambda x: lax.map(jnp.sin, x), x)[1](ct),
-)
-
-
-@pytest.mark.parametrize(
-    ("grad", "inner", "is_jax"),
-    [
-        (jax.grad, jax.nn.relu, True),
-        (lambda f: lambda x: lax.map(jax.jit(jax.grad(f)), x), jnp.sin, True),
-        (ag.grad, jax.nn.relu, False),
-        (ag.grad, looped_rule, False),
-    ],
-)
-def test_budget_error_blames_only_a_gradient_from_jax(grad, inner, is_jax):
-    step = ag.compile(grad(lambda x: (inner(x) ** 3).sum()), memory_budget=100)
-    with pytest.raises(ag.MemoryBudgetError) as raised:
-        step.explain(f32(8, 8))
-    assert ("use ag.grad" in str(raised.value)) == is_jax
-    assert f"{raised.value.minimum_bytes} bytes" in str(raised.value)
 
 
 class Page(HTMLParser):

@@ -33,6 +33,14 @@ def rows(*leading):
     return normal(7, 1, *leading, ROWS, WIDTH)[0]
 
 
+@jax.custom_vjp
+def printing_rule(x):
+    return x
+
+
+printing_rule.defvjp(lambda x: (x, None), lambda _, ct: (jax.debug.print("{}", ct) or ct,))
+
+
 def bytes_of(*trees):
     return sum(nbytes(jax.typeof(leaf)) for leaf in jax.tree.leaves(trees))
 

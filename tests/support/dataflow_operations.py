@@ -26,6 +26,7 @@ class Surroundings:
     batch: dict  # "x" has the values' shape. "ids" has one integer for each step of each example.
     key: jax.Array
     earlier: list
+    mask: jax.Array  # Made once for all layers, in the shape of a hidden layer. It has a gradient.
     narrow: type  # Of 16 bits.
     float8: type
     is_reference: bool
@@ -419,6 +420,7 @@ def _checkpoint(a, b, at, rng):
 OPERATIONS |= {
     "dense": lambda a, b, at, rng: jnp.tanh(a @ at.own["w"] + at.own["b"]),
     "mlp": lambda a, b, at, rng: a + jnp.sin(b @ at.own["up"]) @ at.shared["down"],
+    "masked": lambda a, b, at, rng: a + jnp.sin(b @ at.own["up"] * at.mask) @ at.shared["down"],
     "tied": lambda a, b, at, rng: jnp.sin(a @ at.shared["down"].T) @ at.shared["down"],
     "stacked": lambda a, b, at, rng: a * jnp.cos(at.shared["stacked"][at.index]),
     "mix": lambda a, b, at, rng: rng.choice([0.5, 1.0]) * a - 0.3 * b + 0.1 * at.batch["x"],

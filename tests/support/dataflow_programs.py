@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax import lax
 
 import anfgrad as ag
 from anfgrad.compiler import distribution
@@ -26,8 +27,16 @@ OPTIMIZERS = {
     "sgd": optax.sgd(0.1),
     "momentum": optax.sgd(0.1, momentum=0.9),
     "clipped": optax.chain(optax.clip_by_global_norm(0.5), optax.sgd(0.1)),
+    "if_finite": optax.apply_if_finite(optax.sgd(0.1, momentum=0.9), 3),
+    "multisteps": optax.MultiSteps(optax.sgd(0.1, momentum=0.9), 1),
+    "trust_ratio": optax.chain(optax.scale_by_trust_ratio(eps=1.0), optax.sgd(0.1)),
 }
-MARKS = {"none": lambda fn: fn, "cell": ag.cell, "recompute": ag.recompute}
+MARKS = {
+    "none": lambda fn: fn,
+    "cell": ag.cell,
+    "recompute": ag.recompute,
+    "checkpoint": jax.checkpoint,
+}
 ROLES = ("data", "fsdp", "tensor")
 STRATEGIES = [*[(role,) for role in (*ROLES, "fsdp", "auto")] * 3, *itertools.product(ROLES, ROLES)]
 # Of a result's largest element: what float32 sums in another order may differ by.
@@ -56,6 +65,11 @@ class Program:
     is_accelerator: bool
     traits: dict
     strategy: tuple[str, ...]  # For each axis of a mesh of four devices. Empty on one device.
+    by_jax: bool = False  # Whether `jax.grad` takes the gradient.
+    is_scanned: bool = False  # Whether the layers, which are then all equal, are a scan.
+    is_accumulated: bool = False
+    is_mapped: bool = False  # Whether the weights pass through a `tree.map` first.
+    is_conditional: bool = False  # Whether the update is under a `cond`.
 
     @property
     def operations(self):
@@ -69,6 +83,7 @@ class Program:
             {"w": weight(WIDTH, WIDTH), "up": weight(WIDTH, 2 * WIDTH), "b": weight(WIDTH)}
             for _ in range(self.weight_sets)
         ]
+        own = jax.tree.map(lambda *rows: np.stack(rows), *own) if self.is_scanned else own
         shared = {"down": weight(2 * WIDTH, WIDTH), "stacked": normal(len(self.layers), WIDTH)}
         ids = rng.integers(0, 2 * WIDTH + 1, self.shape[:2], np.int32)
         params = jax.device_put((own, shared))
@@ -76,23 +91,52 @@ class Program:
         return params, OPTIMIZERS[self.optimizer].init(params), batch, jax.random.key(self.seed)
 
     def loss(self, is_reference, params, batch, key):
-        own, shared = params
-        earlier = [batch["x"] + own[0]["b"]]
-        types = getattr(jnp, self.narrow), getattr(jnp, self.float8)
-        for i, layer in enumerate(self.layers):
-            at = Surroundings(
-                own[i % len(own)], shared, i, batch, key, earlier, *types, is_reference
+        if self.is_mapped:
+            params = jax.tree.map(
+                lambda w: w + 0.1 * jnp.sin(w) * w.mean(-1, keepdims=True), params
             )
-            run = functools.partial(_run, layer, at)
-            earlier.append((run if is_reference else MARKS[self.mark](run))(earlier[-1]))
+        own, shared = params
+        bias = own["b"][0] if self.is_scanned else own[0]["b"]
+        earlier = [batch["x"] + bias]
+        types = getattr(jnp, self.narrow), getattr(jnp, self.float8)
+        mask = (np.arange(2 * WIDTH) <= batch["ids"][..., None]) * (1 + jnp.tile(bias, 2) / 4)
+
+        def layer(x, steps, weights, i):
+            at = Surroundings(weights, shared, i, batch, key, earlier, mask, *types, is_reference)
+            run = functools.partial(_run, steps, at)
+            if self.mark == "checkpoint" or not is_reference:
+                run = MARKS[self.mark](run)
+            return run(x)
+
+        if self.is_scanned:
+            trip = lambda x, row: (layer(x, self.layers[0], *row), None)
+            earlier.append(lax.scan(trip, earlier[0], (own, jnp.arange(len(self.layers))))[0])
+        for i, steps in enumerate(() if self.is_scanned else self.layers):
+            earlier.append(layer(earlier[-1], steps, own[i % len(own)], i))
         return jnp.square(earlier[-1] - batch["x"][..., :1]).sum() / math.prod(self.shape[:2])
 
     def step(self, system):
+        loss = functools.partial(self.loss, system is jax)
+        gradient = (jax if self.by_jax else system).value_and_grad(loss)
+
+        def accumulated(params, batch, key):
+            def add(total, half):
+                value, grads = gradient(params, half, key)
+                return jax.tree.map(jnp.add, total, grads), value
+
+            halves = jax.tree.map(lambda x: x.reshape(2, -1, *x.shape[1:]), batch)
+            return lax.scan(add, jax.tree.map(jnp.zeros_like, params), halves)[::-1]
+
         def step(params, state, batch, key):
-            loss = functools.partial(self.loss, system is jax)
-            value, grads = system.value_and_grad(loss)(params, batch, key)
-            updates, state = OPTIMIZERS[self.optimizer].update(grads, state, params)
-            return optax.apply_updates(params, updates), state, grads, value
+            value, grads = (accumulated if self.is_accumulated else gradient)(params, batch, key)
+
+            def update():
+                updates, new_state = OPTIMIZERS[self.optimizer].update(grads, state, params)
+                return optax.apply_updates(params, updates), new_state
+
+            if not self.is_conditional:
+                return *update(), grads, value
+            return *lax.cond(batch["ids"][0, 0] > 4, update, lambda: (params, state)), grads, value
 
         return step
 
@@ -135,15 +179,17 @@ def _random_traits(rng, is_accelerator):
 def random_program(seed, on_mesh=False):
     rng = random.Random(2 * seed + on_mesh)
     is_narrow = rng.random() < 0.25
-    names = [name for name in OPERATIONS if name not in (KINKED if is_narrow else NARROW)]
-    names += ["convolution"] * 3 + ["dense", "strided", "pad", "attention", "custom_rule"]
+    by_jax, is_scanned = rng.random() < 0.35, rng.random() < 0.25
+    left_out = {*(KINKED if is_narrow else NARROW), *["open_loop"] * by_jax, *["skip"] * is_scanned}
+    names = [name for name in OPERATIONS if name not in left_out]
+    names += ["convolution"] * 3 + ["dense", "strided", "pad", "attention", "custom_rule", "masked"]
     names += [*NARROW, "narrow_product"] * 4 * is_narrow
     random_step = lambda: Step(rng.choice(names), rng.randrange(4), rng.randrange(2**16))
     depth, length = rng.choice(
         [(1, 2), (1, 3), (1, 4), (2, 2), (2, 2), (3, 1), (3, 2), (4, 1)] * 2 + [(9, 1)]
     )
     layers = [[random_step() for _ in range(length)]] * depth
-    if depth > 1 and rng.random() < 0.5:  # One layer is only nearly equal to the rest.
+    if depth > 1 and not is_scanned and rng.random() < 0.5:  # One layer is only nearly equal.
         i, j, other = rng.choice([0, depth - 1, depth // 2]), rng.randrange(length), random_step()
         field = rng.choice(["operation", "other", "seed", "seed"])
         layers[i] = list(layers[i])
@@ -153,16 +199,21 @@ def random_program(seed, on_mesh=False):
         seed,
         tuple(map(tuple, layers)),
         shape=(rng.choice([4, 8, 8, 12]), rng.choice([3, 4, 5, 6]), WIDTH),
-        weight_sets=rng.choice([1, depth, depth]),
+        weight_sets=depth if is_scanned else rng.choice([1, depth, depth]),
         narrow=rng.choice(["float16", "bfloat16"]),
         float8=rng.choice(["float8_e4m3fn", "float8_e5m2"]),
         mark=rng.choice(["none", "none", "none", *MARKS]),
         optimizer=rng.choice(list(OPTIMIZERS)),
         donates=rng.random() < 0.5,
-        budget=rng.choice([None] * 17 + ["min", "min", 0.85]),
+        budget=rng.choice([None] * 9 + ["min", "min", 0.85]),
         is_accelerator=is_accelerator,
         traits=_random_traits(rng, is_accelerator),
         strategy=rng.choice(STRATEGIES) if on_mesh else (),
+        by_jax=by_jax,
+        is_scanned=is_scanned,
+        is_accumulated=rng.random() < 0.25,
+        is_mapped=rng.random() < 0.2,
+        is_conditional=rng.random() < 0.2,
     )
 
 

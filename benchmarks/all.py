@@ -26,6 +26,7 @@ from benchmarks.workloads import WORKLOADS
 COMMANDS = {
     "depth": "depth",
     "passes": "passes",
+    "recipes": "recipes",
     "sink": "sink --rounds 15",
     "state": "state --rounds 15",
     "control_flow": "control_flow --rounds 15",

@@ -15,7 +15,7 @@ from jax import lax
 from benchmarks.flax_llama import Config, Llama
 
 SIZES = {"vocab": 2048, "width": 128, "layers": 6, "heads": 4, "kv_heads": 2, "hidden": 352}
-MICROBATCHES, ADAPTER_RANK = 2, 4
+LENGTH, MICROBATCHES, ADAPTER_RANK = 256, 2, 4
 
 
 def adamw():
@@ -98,7 +98,7 @@ def _accumulated(gradient, params, tokens, key, *, by_index):
     return lax.scan(lambda total, inputs: (add(total, inputs), None), zeros, parts)[0]
 
 
-def recipe(name="plain", batch=4, length=256, shapes_only=False, **sizes):
+def recipe(name="plain", batch=4, length=LENGTH, shapes_only=False, **sizes):
     parts = name.split("+")
     if unknown := set(parts).difference(PARTS):
         raise ValueError(f"no recipe {unknown.pop()}: join any of {', '.join(PARTS)} with +")

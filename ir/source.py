@@ -58,7 +58,7 @@ _STANDARD_FOLDER = sysconfig.get_path("stdlib")
 # fmt: off
 LIBRARIES = frozenset([
     "anfgrad", "chex", "diffrax", "einops", "equinox", "flax", "jax", "jaxlib", "jaxtyping",
-    "lineax", "ml_dtypes", "numpy", "optax", "optimistix", "orbax", "scipy",
+    "keras", "lineax", "ml_dtypes", "numpy", "optax", "optimistix", "orbax", "scipy",
     # These never compute with tracers.
     "IPython", "_pytest", "absl", "beartype", "matplotlib", "pandas", "pytest", "torch", "tqdm",
     "treescope", "typeguard", "typing_extensions",

@@ -21,7 +21,7 @@ def _lines(section: Section) -> Iterator[str]:
     if 0 < len(rows) < len(every):
         title += f" (first {len(rows)} of {len(every)})"
     title += f": {section.summary}{section.digest}" if section.summary else ""
-    wrapped = textwrap.wrap(title, _WIDTH, subsequent_indent="  ", max_lines=2, placeholder=" ...")
+    wrapped = textwrap.wrap(title, _WIDTH, subsequent_indent="  ", max_lines=3, placeholder=" ...")
     yield from map(_printable, wrapped)
     # Where source text follows, a long name must leave room for it.
     widest = _WIDEST_CELL if any(row.line for row in rows) else _WIDTH

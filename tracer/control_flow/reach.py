@@ -7,7 +7,6 @@ from Flax's method wrappers, or from a layer inside `Sequential`.
 """
 
 import functools
-import itertools
 import threading
 import weakref
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
@@ -64,7 +63,9 @@ class Reach:
             if type(value) not in _CONTAINERS:
                 self.add(type(value), converter)
             if nesting < _MOST_NESTING:
-                for _, _, item in itertools.islice(items_of(value), _MOST_ITEMS):
+                for i, (_, _, item) in enumerate(items_of(value)):
+                    if i >= _MOST_ITEMS and not callable(item):  # Layers are all searched.
+                        break
                     self.add(item, converter, nesting + 1)
         elif isinstance(value, _DESCRIPTORS):
             for _, _, part in wrapped_by(value):
@@ -113,13 +114,13 @@ def _callable_through(value: object) -> list[object]:
         closed_over = (cell_value(cell, None) for cell in closure_cells(value).values())
         return [instance_fields(value).get("__wrapped__"), *closed_over]
     if isinstance(value, type):
-        # Flax can be told to call any method, by name.
-        is_flax = any(library_of(base.__module__) == "flax" for base in value.__mro__)
+        # Flax can be told to call any method, by name, and Keras calls many.
+        is_layer = any(library_of(base.__module__) in ("flax", "keras") for base in value.__mro__)
         return [
             member
             for base in users_classes(value)
             for name, member in vars(base).items()
-            if _is_called_implicitly(name, member) or (is_flax and callable(member))
+            if _is_called_implicitly(name, member) or (is_layer and callable(member))
         ]
     if isinstance(value, functools.partial):
         return [part for _, _, part in wrapped_by(value)]

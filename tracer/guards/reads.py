@@ -40,6 +40,7 @@ from anfgrad.tracer.guards.lookups import (
     wrapped_callables,
 )
 from anfgrad.tracer.guards.record import MOST_ITEMS, MOST_NESTING, Record
+from anfgrad.tracer.keras_compat import is_keras_object, keras_fields
 from anfgrad.tracer.nnx.flax_compat import is_bookkeeping
 from anfgrad.tracer.nnx.heap import is_object, is_variable
 from anfgrad.tracer.objects import (
@@ -382,6 +383,9 @@ class Reads:
         is_builtin = type(container) in (*MUTABLE, tuple)
         if read and not is_builtin and (is_object(container) or is_pytree_node(container)):
             self._open_fields(container, name)
+        elif read and is_keras_object(container):
+            for key in keras_fields(container):
+                self._field(container, key, True, True)
         if read and callable(container):
             self._open_wrapped(container, name)
 

@@ -11,8 +11,8 @@ import jax
 from jax.sharding import Sharding
 
 from anfgrad.backend_xla.callbacks import OnManyDevices, WithNoHost
-from anfgrad.backend_xla.rewrites.cpu_convolutions import scratch_bytes
 from anfgrad.ir import progress
+from anfgrad.ir.analysis.memory import image_copy_bytes
 from anfgrad.ir.evaluator import Evaluator, with_weak_type
 from anfgrad.ir.graph import Graph
 from anfgrad.ir.settings import keeping_width
@@ -42,8 +42,9 @@ class Executable:
         memory = compiled.memory_analysis()
         assert memory is not None
         self.temporary_bytes: int = memory.temp_size_in_bytes
-        if spec.target.needs_cpu_forms and not spec.is_sharded:
-            self.temporary_bytes += scratch_bytes(spec.graph)
+        if spec.target.copies_images and not spec.is_sharded:
+            nodes = (node for inner in spec.graph.walk() for node in inner.nodes)
+            self.temporary_bytes += max(map(image_copy_bytes, nodes), default=0)
         self.reused_bytes: int = memory.alias_size_in_bytes
 
 

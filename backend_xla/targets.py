@@ -41,6 +41,9 @@ CPU = Target(
     uses_host_heap=True,
     needs_strict_fences=True,
     misreads_negative_padding=True,
+    scratch_factor=1.4,
+    widens_products=True,
+    copies_images=True,
     needs_cpu_forms=True,
 )
 

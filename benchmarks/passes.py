@@ -21,6 +21,7 @@ from anfgrad.backend_xla.targets import target_of
 from anfgrad.compiler.closed import close
 from anfgrad.compiler.pipeline import Config, optimise, prepare
 from anfgrad.compiler.stages import Stage
+from anfgrad.passes.recompute.problem import Allowance
 from benchmarks.command import Command, Report, Row, positive, target
 from benchmarks.compilation import stage_times
 from benchmarks.measure import in_fresh_process
@@ -63,7 +64,7 @@ def compile_random(nodes: int, budgeted: bool) -> Row:
     capture = Stage("capture", time.perf_counter() - start, graph)
     # Room for one activation a layer, where the plain gradient keeps several.
     room = sum(BATCH * w.shape[1] * w.dtype.itemsize for w in weights) if budgeted else math.inf
-    config = Config.of(target_of(default_device()), allowance=room)
+    config = Config.of(target_of(default_device()), allowance=Allowance(room))
     stages = optimise(prepare(graph, config), config).stages
     return {"nodes": count_nodes(layers), "budgeted": budgeted} | stage_times([capture, *stages])
 

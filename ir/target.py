@@ -74,6 +74,13 @@ class Target:
     needs_strict_fences: bool = False
     # Whether a convolution reads outside its image where the padding at the start is negative.
     misreads_negative_padding: bool = False
+    # XLA's scratch space over our model's, until a step has been measured. The model runs each node
+    # in turn, where a scheduler that is blind to memory starts all that it can.
+    scratch_factor: float = 1.0
+    # Whether products of 16 bits run in float32, on wide copies of their operands.
+    widens_products: bool = False
+    # Whether a convolution makes a padded copy of its image, which XLA's analysis leaves out.
+    copies_images: bool = False
     # Whether products and convolutions run well only in the forms of `backend_xla/rewrites/`.
     needs_cpu_forms: bool = False
     # Smaller products and kernel gradients are quick in any form, and keep the one that they have.

@@ -42,7 +42,8 @@ from anfgrad.passes.parallel.windows import with_whole_windows
 from anfgrad.passes.products import put_batch_axes_first
 from anfgrad.passes.rebuild import rebuild_where_read
 from anfgrad.passes.recompute.min_cut import ResidualChooser
-from anfgrad.passes.recompute.planner import LARGE_SHARE, Planner
+from anfgrad.passes.recompute.planner import Planner
+from anfgrad.passes.recompute.problem import CHUNK_SHARES, UNLIMITED, Allowance
 from anfgrad.passes.simplify import REWRITES, simplify
 from anfgrad.passes.softmax import join_softmaxes
 from anfgrad.passes.stacks.in_place import with_rows_in_place
@@ -56,7 +57,7 @@ class Config:
     target: Target
     costs: Costs
     planner: Planner
-    allowance: float = math.inf  # The working memory that gradients may use.
+    allowance: Allowance = UNLIMITED
     sharding_plan: ShardingPlan | None = None
     final: bool = True  # False if an outer JAX transform may still differentiate the result.
 
@@ -82,15 +83,15 @@ def _plan(step: Optimised, c: Config) -> Optimised:
 
 def _unroll(step: Optimised, c: Config) -> Graph:
     """On a mesh, a step's layers might not be launched apart."""
-    if c.allowance == math.inf or c.sharding_plan or c.target.sharded_lengths:
+    if c.allowance.size == math.inf or c.sharding_plan or c.target.sharded_lengths:
         return step.graph
-    return unroll_layers(step.graph, c.costs, c.allowance * 4 * LARGE_SHARE)
+    return unroll_layers(step.graph, c.costs, c.allowance.size * max(CHUNK_SHARES))
 
 
 def _rebuild(step: Optimised, c: Config) -> Graph:
-    if c.allowance == math.inf:
+    if c.allowance.size == math.inf:
         return step.graph
-    limit = max(c.allowance * LARGE_SHARE, c.target.smallest_chunk_bytes)
+    limit = max(c.allowance.size * min(CHUNK_SHARES), c.target.smallest_chunk_bytes)
     return rebuild_where_read(step.graph, limit)
 
 
@@ -334,10 +335,12 @@ def differentiate(prepared: Optimised, config: Config) -> Optimised:
     return step
 
 
+def finish(differentiated: Optimised, config: Config) -> Optimised:
+    return run([OPT_B, GROUP, CHUNK, CPU_PADDING, PARALLEL], differentiated, config)
+
+
 def optimise(prepared: Optimised, config: Config) -> Optimised:
-    return run(
-        [OPT_B, GROUP, CHUNK, CPU_PADDING, PARALLEL], differentiate(prepared, config), config
-    )
+    return finish(differentiate(prepared, config), config)
 
 
 def partition(optimised: Optimised, config: BackendConfig) -> Partitioned:

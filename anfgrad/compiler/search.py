@@ -1,6 +1,6 @@
 """The search for the fastest plan that fits: plan, compile, measure, and plan again.
 
-The planner's model of memory is only a guide, so XLA's analysis of each plan corrects the allowance
+The planner's model of memory is only a guide, so XLA's analysis of each plan corrects the model
 for the next. Bytes here are those of one device.
 """
 
@@ -15,7 +15,14 @@ from anfgrad.backend_xla.executables import ExecutableCache
 from anfgrad.backend_xla.shardings import device_count
 from anfgrad.backend_xla.targets import target_of
 from anfgrad.compiler.budget import Budget, show_bytes
-from anfgrad.compiler.pipeline import BackendConfig, Config, optimise, partition, prepare
+from anfgrad.compiler.pipeline import (
+    BackendConfig,
+    Config,
+    differentiate,
+    finish,
+    partition,
+    prepare,
+)
 from anfgrad.compiler.program import Program
 from anfgrad.compiler.room import Room, room_as_placed
 from anfgrad.compiler.stages import Optimised, Stage
@@ -23,16 +30,17 @@ from anfgrad.ir import progress
 from anfgrad.ir.analysis.memory import MemoryModel
 from anfgrad.ir.graph import Graph
 from anfgrad.ir.types import is_array
-from anfgrad.passes.recompute.planner import SMALLEST
+from anfgrad.passes.recompute.problem import SMALLEST, UNLIMITED, Allowance
 
 logger = logging.getLogger("anfgrad")
 
 _MOST_ATTEMPTS = 6
-# Once a plan fits, another is compiled only if it promises to be faster by this share.
+# Once a plan fits, another is compiled only if it promises to be faster by this share, for
+# each that has been compiled.
 _LEAST_GAIN = 0.03
-# A plan that the model puts over the budget by this share may yet fit.
-_MODEL_ERROR = 0.03
-# One that it puts at this many times another's measured size is not compiled to compare them.
+# After a plan that is over, the next aims lower by this share, again for each so far.
+_MARGIN = 0.02
+# A plan that the model puts at this many times another's measured size is not worth compiling.
 _CLEARLY_MORE = 3
 
 
@@ -58,25 +66,36 @@ class Attempts:
     ) -> None:
         self.prepared, self.config, self.budget, self.room = prepared, config, budget, room
         self._boundary, self._cache = boundary, cache
-        self._optimised: dict[float, Optimised] = {}
-        self._programs: dict[float, Program] = {}  # These also keep their executables cached.
+        self._planned: dict[Allowance, Optimised] = {}
+        self._optimised: dict[Allowance, Optimised] = {}
+        self._programs: dict[Allowance, Program] = {}  # These also keep their executables cached.
 
-    def optimised(self, allowance: float) -> Optimised:
+    def planned(self, allowance: Allowance) -> Optimised:
+        if allowance not in self._planned:
+            progress.note("planning" if allowance.size < math.inf else "differentiating")
+            self._planned[allowance] = differentiate(self.prepared, self._config(allowance))
+        return self._planned[allowance]
+
+    def optimised(self, allowance: Allowance) -> Optimised:
         if allowance not in self._optimised:
-            progress.note("planning" if allowance < math.inf else "differentiating")
-            config = dataclasses.replace(self.config, allowance=allowance / self.room.share)
-            self._optimised[allowance] = optimise(self.prepared, config)
+            self._optimised[allowance] = finish(self.planned(allowance), self._config(allowance))
         return self._optimised[allowance]
 
-    def program(self, allowance: float) -> Program:
+    def program(self, allowance: Allowance) -> Program:
         if allowance not in self._programs:
-            has_budget = self.budget is not None or allowance < math.inf
+            has_budget = self.budget is not None or allowance.size < math.inf
             self._programs[allowance] = self._compile(self.optimised(allowance), has_budget)
         return self._programs[allowance]
 
+    def _config(self, allowance: Allowance) -> Config:
+        return dataclasses.replace(self.config, allowance=allowance.times(1 / self.room.share))
+
     def with_all_times(self, chosen: Program) -> Program:
         """`chosen`, with the seconds that were spent on the other attempts too."""
-        count, attempts = len(self.prepared.stages), self._optimised | self._programs
+        count, attempts = (
+            len(self.prepared.stages),
+            self._planned | self._optimised | self._programs,
+        )
         others = [each.stages for each in attempts.values() if each is not chosen]
         stages = list(chosen.stages)
         if seconds := sum(stage.seconds for each in others for stage in each[count:]):
@@ -134,19 +153,19 @@ def smallest_program(attempts: Attempts) -> Program:
     """On a small step, fences and thin slices can cost more memory than they save."""
     smallest, model = attempts.program(SMALLEST), MemoryModel(attempts.config.target)
     working = smallest.peak_bytes - attempts.room.fixed_bytes
-    unplanned = attempts.optimised(math.inf).graph
+    unplanned = attempts.optimised(UNLIMITED).graph
     if attempts.room.share * model.of_graph(unplanned) > _CLEARLY_MORE * max(working, 0):
         return smallest
-    return min(attempts.program(math.inf), smallest, key=lambda program: program.peak_bytes)
+    return min(attempts.program(UNLIMITED), smallest, key=lambda program: program.peak_bytes)
 
 
 def _with_no_budget(attempts: Attempts) -> Program:
     limit, _, share = attempts.room
-    graph, model = attempts.optimised(math.inf).graph, MemoryModel(attempts.config.target)
+    graph, model = attempts.optimised(UNLIMITED).graph, MemoryModel(attempts.config.target)
     # Far past the limit, XLA may fail even to compile.
     is_worth_trying = limit == math.inf or share * model.of_graph(graph) <= 2 * limit
-    if is_worth_trying and attempts.program(math.inf).peak_bytes <= limit:
-        return attempts.program(math.inf)
+    if is_worth_trying and attempts.program(UNLIMITED).peak_bytes <= limit:
+        return attempts.program(UNLIMITED)
     logger.warning(
         "%s does not fit in the device's %s of free memory, so it is planned to recompute.",
         graph.name,
@@ -161,38 +180,41 @@ def _within_limit(attempts: Attempts) -> Program:
 
 
 def _narrow_down(attempts: Attempts) -> Program | None:
-    """Each measurement corrects the allowance, between what has fitted and what has not."""
-    limit, fixed, share = int(attempts.room.limit), attempts.room.fixed_bytes, attempts.room.share
-    allowance: float = max(limit - fixed, 0)
-    fitting, enough = None, 0.0
-    # The modelled peak of the smallest plan that exceeded the limit, and its estimated time.
-    too_much, unreached = math.inf, 0.0
-
-    def may_gain(fitting: Program, allowance: float) -> bool:
-        """Planning costs far less than compiling, so the plan is costed first."""
-        worthwhile, cost = fitting.seconds / (1 + _LEAST_GAIN), attempts.config.costs.of_graph
-        return unreached < worthwhile and cost(attempts.optimised(allowance).graph)[0] < worthwhile
-
+    """None if only the smallest plan is left to try. Each measurement corrects the model."""
+    room, cost = attempts.room, attempts.config.costs.of_graph
+    aim = max(room.limit - room.fixed_bytes, 0)
+    allowance = Allowance(aim, attempts.config.target.scratch_factor)
+    fitting, too_fast = None, 0.0  # No plan of those seconds or fewer is expected to fit.
     for count in range(1, _MOST_ATTEMPTS + 1):
-        program = attempts.program(allowance)
-        plan, spare = program.optimised.plan, limit - program.peak_bytes
-        used = plan.peak * share or allowance
-        if spare >= 0:
-            fitting = min(fitting or program, program, key=lambda p: p.seconds)
-            enough = allowance
-            if plan.is_fastest:
-                break
-            allowance = min(max(allowance, used + spare), (allowance + too_much) / 2)
-        elif plan.is_smallest:
+        plan = attempts.planned(allowance).plan
+        if plan.gradients and plan.is_smallest:
             break
-        else:
-            # The excess may be an error in the model's scale, or something that it leaves out.
-            too_much, unreached, margin = used, program.seconds, 1 - 0.03 * count
-            scaled = used * (limit - fixed) / max(program.peak_bytes - fixed, 1)
-            allowance = max(min(scaled, used) * margin, (used + spare) * margin, 0)
-            allowance = max(allowance, (enough + too_much) / 2) if fitting else allowance
-        if fitting and not may_gain(fitting, allowance):
-            allowance *= 1 + _MODEL_ERROR
-            if too_much < math.inf or not may_gain(fitting, allowance):
-                break
+        # Planning costs far less than compiling, so the plan is costed first.
+        seconds = cost(attempts.optimised(allowance).graph)[0]
+        if fitting and not too_fast < seconds < fitting.seconds / (1 + _LEAST_GAIN * (count - 1)):
+            break
+        program = attempts.program(allowance)
+        plan, fits = program.optimised.plan, program.peak_bytes <= room.limit
+        if fits:
+            fitting = program
+        if plan.is_fastest if fits else plan.is_smallest:
+            break
+        too_fast = too_fast if fits else max(too_fast, seconds)
+        allowance = _corrected(allowance, program, room, 1 - _MARGIN * count * (not fits))
     return fitting
+
+
+def _corrected(allowance: Allowance, program: Program, room: Room, margin: float) -> Allowance:
+    """What is kept is known exactly, so an error is first put down to the scratch space."""
+    plan, aim = program.optimised.plan, max(room.limit - room.fixed_bytes, 0)
+    modelled, measured = (
+        plan.peak * room.share or allowance.size,
+        program.peak_bytes - room.fixed_bytes,
+    )
+    factor = old = allowance.scratch_factor
+    if scratch := plan.scratch * room.share:
+        factor = min(max(old * (1 + (measured - modelled) / scratch), 1.0), 2 * old)
+        modelled += scratch * (factor / old - 1)
+    # What is left may be an error of scale, or something that the model leaves out.
+    size = max(aim - (measured - modelled), aim * modelled / measured if measured > aim else 0)
+    return Allowance(size * margin, factor)

@@ -17,7 +17,7 @@ from anfgrad.ir import ops
 from anfgrad.ir.graph import Atom, Graph, Node
 from anfgrad.ir.verifier import verify
 from anfgrad.passes.chunk import Chunked
-from anfgrad.passes.recompute.planner import Plan
+from anfgrad.passes.recompute.problem import Plan
 
 _MOST_ROUNDS = 4
 

@@ -15,7 +15,7 @@ from anfgrad.ir.builder import Builder, Rewrites, rewrite
 from anfgrad.ir.graph import Atom, Graph, Node
 from anfgrad.ir.importer import apply
 from anfgrad.ir.target import Target
-from anfgrad.ir.types import is_distributed, nbytes
+from anfgrad.ir.types import is_distributed
 
 _MOST_TAPS = 7
 
@@ -38,17 +38,6 @@ def _fast_convolution(target: Target, builder: Builder, node: Node) -> Sequence[
     if numbers == _features_last(result.ndim):
         return None
     return [apply(builder, _with_features_last, node.inputs, node.source, node.op)]
-
-
-def scratch_bytes(graph: Graph) -> int:
-    """What XLA's analysis leaves out: a convolution's kernel makes a padded copy of its image."""
-    copies = (
-        nbytes(node.inputs[0].type) * math.prod(node.op.params["lhs_dilation"])
-        for inner in graph.walk()
-        for node in inner.nodes
-        if isinstance(node.op, ops.Prim) and node.op.name == "conv_general_dilated"
-    )
-    return max(copies, default=0)
 
 
 def _features_last(rank: int) -> lax.ConvDimensionNumbers:

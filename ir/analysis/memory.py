@@ -1,19 +1,20 @@
 """A model of the memory that XLA needs for some nodes, for the planner and for the report.
 
-It takes the nodes in order, and knows nothing of XLA's scheduler or of kernels' scratch space. So
-the search checks each plan against XLA's own analysis.
+It takes the nodes in order, and knows nothing of XLA's scheduler. So the search checks each plan
+against XLA's own analysis.
 """
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from anfgrad.ir import ops
-from anfgrad.ir.analysis.cost import total_bytes
+from anfgrad.ir.analysis.cost import matmul_flops, total_bytes
 from anfgrad.ir.analysis.fusion import materialised
 from anfgrad.ir.graph import Atom, Graph, Node, Var
 from anfgrad.ir.target import Target
-from anfgrad.ir.types import nbytes
+from anfgrad.ir.types import nbytes, size
 
 
 class Buffer(NamedTuple):
@@ -24,7 +25,7 @@ class Buffer(NamedTuple):
 
 class MemoryModel:
     def __init__(self, target: Target) -> None:
-        self._longest_row = target.longest_fused_row
+        self._target = target
         self._graphs: dict[Graph, int] = {}
 
     def of_graph(self, graph: Graph) -> int:
@@ -38,7 +39,7 @@ class MemoryModel:
         return max((held + self.within(node) for held, node in zip(live, nodes)), default=0)
 
     def buffers(self, nodes: Sequence[Node], outputs: Sequence[Atom]) -> list[Buffer]:
-        stored = materialised(nodes, outputs, self._longest_row)
+        stored = materialised(nodes, outputs, self._target.longest_fused_row)
         last_read = dict.fromkeys(outputs, len(nodes) - 1)
         found = []
         for i in reversed(range(len(nodes))):
@@ -53,14 +54,25 @@ class MemoryModel:
         return found
 
     def within(self, node: Node) -> int:
-        """What a call, a branch or a loop holds while it runs, beyond its results."""
+        """What a node holds while it runs, beyond its operands and results."""
         if not node.op.graphs:
-            return 0
+            return self._scratch(node) if matmul_flops(node) else 0
         inner = max(map(self.of_graph, node.op.graphs))
         is_loop = isinstance(node.op, ops.Scan | ops.While)
         # A carry that is updated in place needs no second buffer.
         counted = _updated_in_place(node.op.graphs[-1]) if is_loop else node.outputs
         return max(inner - total_bytes(counted), 0)
+
+    def _scratch(self, product: Node) -> int:
+        narrow = [x for x in (*product.inputs, *product.outputs) if x.type.dtype.itemsize < 4]
+        copies = sum(4 * size(x.type) for x in narrow) if self._target.widens_products else 0
+        return copies + (image_copy_bytes(product) if self._target.copies_images else 0)
+
+
+def image_copy_bytes(node: Node) -> int:
+    if not (isinstance(node.op, ops.Prim) and node.op.name == "conv_general_dilated"):
+        return 0
+    return nbytes(node.inputs[0].type) * math.prod(node.op.params["lhs_dilation"])
 
 
 def live_bytes(buffers: Sequence[Buffer], count: int) -> list[int]:

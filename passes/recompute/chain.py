@@ -6,6 +6,7 @@ dynamic program over the segments needs only the bytes kept so far as its state.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -33,6 +34,7 @@ class Option:
     # A segment's own choice, or the options that a recomputed nest of segments runs by.
     choice: Any = None
     nested: tuple["Option", ...] = ()
+    scratch: float = 0.0  # The part of `peak` that is a guess at XLA's scratch space.
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,11 @@ def peak_of(plan: Sequence[Option]) -> float:
     for option in plan:
         peak, kept = max(peak, kept + option.peak), kept + option.kept
     return peak
+
+
+def scratch_at_peak(plan: Sequence[Option]) -> float:
+    kept = itertools.accumulate((option.kept for option in plan), initial=0.0)
+    return max((before + x.peak, x.scratch) for before, x in zip(kept, plan, strict=False))[1]
 
 
 def seconds_of(plan: Sequence[Option]) -> float:
@@ -66,6 +73,7 @@ def nest(segments: Sequence[Segment], inner: Sequence[Option]) -> Option:
         seconds_of(inner) + sum(segment.forward_seconds for segment in run),
         sum(option.flops for option in inner) + sum(segment.forward_flops for segment in run),
         nested=tuple(inner),
+        scratch=scratch_at_peak(inner),
     )
 
 

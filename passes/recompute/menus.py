@@ -1,5 +1,6 @@
 """The options for one segment, each with the bytes that it keeps, its peak and its time."""
 
+import enum
 import functools
 import itertools
 import math
@@ -19,6 +20,12 @@ from anfgrad.passes.recompute.loops import LoopPolicy, loop_policies
 
 # Prices for a kept byte, as multiples of what recomputing everything costs for each byte it spares.
 _PRICE_STEPS = (0.5, 2.0)
+
+
+class Aim(enum.Enum):
+    """Estimates take long, so a menu leaves out the options that its plan would never take."""
+
+    FASTEST, WITHIN_A_LIMIT, SMALLEST = enum.auto(), enum.auto(), enum.auto()
 
 
 class Choice(NamedTuple):
@@ -59,19 +66,18 @@ class Menus:
         self._at_size = functools.cache(self._estimates_at_size)
 
     def estimates(
-        self, piece: Piece, is_last: bool, chunk_sizes: tuple[float, ...], any_size: bool
+        self, piece: Piece, is_last: bool, chunk_sizes: tuple[float, ...], aim: Aim
     ) -> list[Estimate]:
-        """With `any_size`, the options that only trade time for memory are left out."""
         found: dict[tuple[object, ...], Estimate] = {}
         for size in sorted(chunk_sizes):  # Of the sizes that make no difference, the least stays.
-            for estimate in self._at_size(piece, is_last, size, any_size):
+            for estimate in self._at_size(piece, is_last, size, aim):
                 found.setdefault((*estimate.choice[:2], *estimate[1:]), estimate)
         return list(found.values())
 
     def _estimates_at_size(
-        self, piece: Piece, is_last: bool, chunk_bytes: float, any_size: bool
+        self, piece: Piece, is_last: bool, chunk_bytes: float, aim: Aim
     ) -> list[Estimate]:
-        found = [self._estimate(*cut, chunk_bytes) for cut in self._cuts(piece, any_size)]
+        found = [self._estimate(*cut, chunk_bytes) for cut in self._cuts(piece, aim)]
         if is_last and isinstance(mark := piece.op.mark, ops.Cell):
             joint = piece.joint(LoopPolicy(), mark)
             nodes = (*joint.forward, *joint.backward)
@@ -80,7 +86,7 @@ class Menus:
             found.insert(0, Estimate(Choice(LoopPolicy(), None, chunk_bytes), 0, inputs, *whole))
         return found
 
-    def _all_cuts(self, piece: Piece, any_size: bool) -> list[_Cut]:
+    def _all_cuts(self, piece: Piece, aim: Aim) -> list[_Cut]:
         """Each distinct one, with the first choice that gives it."""
         op, keep_price = piece.op, self.costs.target.keep_price
         assert op.mark is not None
@@ -88,8 +94,9 @@ class Menus:
         price = max(keep_price, 3 * self.costs.of_graph(op.graph)[0] / made)
         # With its price written out, a cell is fenced on any target, so the plan holds.
         marks: list[ops.Mark] = [ops.Cell(keep_price) if op.mark == ops.Cell() else op.mark]
-        if isinstance(op.mark, ops.Cell) and not any_size:
+        if isinstance(op.mark, ops.Cell) and aim is not Aim.FASTEST:
             marks += [*(ops.Cell(step * price) for step in _PRICE_STEPS), ops.Recompute()]
+            marks = marks[-2:] if aim is Aim.SMALLEST else marks
         is_kept = isinstance(op.mark, ops.Keep)
         policies = [LoopPolicy()] if is_kept else loop_policies(op.graph, 4 * keep_price)
         cuts: dict[tuple[int, ...], _Cut] = {}

@@ -17,6 +17,7 @@ from anfgrad.backend_xla.traffic import bytes_communicated
 from anfgrad.compiler import room
 from anfgrad.ir.analysis.cost import Costs
 from anfgrad.ir.evaluator import Interpreter
+from anfgrad.passes.recompute.problem import Allowance
 from anfgrad.runtime import placing
 from tests.support.budgets import HIDDEN, ROWS, WIDTH, layer, layers, rows, stack
 from tests.support.graphs import graph_of, optimised
@@ -108,7 +109,7 @@ def test_the_passes_are_right_for_a_tpu(allowance):
     args = layers(4), rows()
     leaves, structure = jax.tree.flatten(args)
     graph = graph_of(lambda *leaves: ag.grad(stack)(*structure.unflatten(leaves)), *leaves)
-    graph = optimised(graph, targets.TPU_V5E, allowance=allowance)
+    graph = optimised(graph, targets.TPU_V5E, allowance=Allowance(allowance))
     assert_close(Interpreter().run(graph, leaves), jax.tree.leaves(jax.jit(jax.grad(stack))(*args)))
     assert (executed(graph)["sin"] > 4) == (allowance == 0)
 

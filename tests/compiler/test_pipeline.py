@@ -2,7 +2,6 @@
 
 import dataclasses
 import gc
-import math
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +15,7 @@ from anfgrad.compiler.pipeline import Config, optimise, prepare
 from anfgrad.ir.analysis.phases import phase_of
 from anfgrad.ir.errors import InvalidGraphError
 from anfgrad.ir.source import Phase
-from anfgrad.passes.recompute.planner import SMALLEST
+from anfgrad.passes.recompute.problem import SMALLEST, UNLIMITED
 from tests.support.budgets import layers, rows, stack
 from tests.support.graphs import graph_of
 
@@ -28,7 +27,7 @@ def test_planning_again_changes_nothing_that_was_planned_before():
     prepared = prepare(graph, config)
     fastest, smallest, again = (
         optimise(prepared, dataclasses.replace(config, allowance=allowance))
-        for allowance in (math.inf, SMALLEST, math.inf)
+        for allowance in (UNLIMITED, SMALLEST, UNLIMITED)
     )
     assert smallest.chunked and smallest.plan.is_smallest and smallest.graph != fastest.graph
     assert (again.graph, again.plan, again.chunked) == (fastest.graph, fastest.plan, ())

@@ -1,0 +1,141 @@
+"""Chooses the cuts, the sizes of slice and the options for one gradient, under an allowance."""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from anfgrad.ir import ops
+from anfgrad.ir.graph import Node
+from anfgrad.passes.recompute.chain import Option, peak_of, scratch_at_peak, seconds_of
+from anfgrad.passes.recompute.menus import Aim, Choice, largest_value
+from anfgrad.passes.recompute.segmentation import Segmentation
+
+# No plan may take more than this many times the FLOPs of the fastest.
+MOST_FLOPS = 4.0
+# Slices are tried at these shares of the allowance.
+CHUNK_SHARES = (1 / 8, 1 / 32)
+# Plans whose peaks are within this factor count as equally small.
+_STEP = 1.03
+
+
+class Allowance(NamedTuple):
+    size: float  # The working memory that a gradient may use.
+    scratch_factor: float = 1.0  # XLA's scratch space, over the model's.
+
+    def less(self, held: float) -> "Allowance":
+        return self._replace(size=max(self.size - held, 0))
+
+    def times(self, share: float) -> "Allowance":
+        return self._replace(size=self.size * share)
+
+
+# Nothing fits the second, which gives the smallest plan, with the thinnest slices.
+UNLIMITED, SMALLEST = Allowance(math.inf), Allowance(0)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What the planner expects of the marks that it placed."""
+
+    peak: float = 0.0  # The gradient's working bytes, by the model.
+    chunk_bytes: float = math.inf  # Outside the calls that have a size of their own.
+    is_fastest: bool = True
+    is_smallest: bool = True
+    gradients: int = 0
+    scratch: float = 0.0  # The part of `peak` that is a guess at XLA's scratch space.
+
+    def merged(self, other: "Plan") -> "Plan":
+        """The plan of a step that runs both, one after the other."""
+        return Plan(
+            max(self.peak, other.peak),
+            min(self.chunk_bytes, other.chunk_bytes),
+            self.is_fastest and other.is_fastest,
+            self.is_smallest and other.is_smallest,
+            self.gradients + other.gradients,
+            max(self, other, key=lambda plan: plan.peak).scratch,
+        )
+
+
+class _Menus(NamedTuple):
+    chunk_sizes: tuple[float, ...]
+    aim: Aim
+    scratch_factor: float
+
+
+class Problem:
+    """One gradient, with each way to cut it into segments."""
+
+    def __init__(self, segmentations: Sequence[Segmentation]) -> None:
+        self.segmentations, self.graph = segmentations, segmentations[0].graph
+        target = segmentations[0].menus.costs.target
+        self.default, self.least = target.chunk_bytes, target.smallest_chunk_bytes
+        self.largest = largest_value(self.graph.nodes)
+
+    def solve(self, allowance: Allowance, lanes: int) -> tuple[Sequence[Node], Plan]:
+        (limit, factor), whole = allowance, (self.default,)
+        first = self.segmentations[-1 if self.largest > self.default else 0]
+        aim = Aim.FASTEST if limit == math.inf else Aim.WITHIN_A_LIMIT
+        fastest = first.chain(whole, aim, factor).fastest
+        if peak_of(fastest) <= limit:
+            return first.planned(fastest, lanes), _plan(fastest, self.default, lanes, True, False)
+        within = functools.partial(self._fastest, MOST_FLOPS * sum(x.flops for x in fastest))
+        # The smallest plans have one size of slice. Segments that chose their own would fill the
+        # limit by the model, which leaves out kernels' scratch space.
+        thinnest = self._chunk_sizes(self._least_peak(_Menus(whole, aim, 1)) / 3)[:1]
+        thin, found = _Menus(thinnest, Aim.SMALLEST, factor), None
+        if limit > self._least_peak(_Menus(whole, aim, factor)) or limit > _STEP * self._least_peak(
+            thin
+        ):
+            found = within(_Menus(self._chunk_sizes(limit), aim, factor), limit) or within(
+                thin, limit
+            )
+        if is_smallest := found is None:
+            limit = self._least_peak(thin := thin._replace(scratch_factor=1))
+        while found is None:
+            found = within(thin, limit := limit * _STEP + 1)
+        segments, options = found
+        # A segment that is inlined has no call to hold its size of slice, so the step takes that.
+        choices = list(_choices(options))
+        inlined = [choice for choice in choices if not _stays_a_call(choice.mark)]
+        size = min(choice.chunk_bytes for choice in inlined or choices)
+        return segments.planned(options, lanes), _plan(options, size, lanes, False, is_smallest)
+
+    def _least_peak(self, menus: _Menus) -> float:
+        return min(each.chain(*menus).least_peak() for each in self.segmentations)
+
+    def _fastest(
+        self, most_flops: float, menus: _Menus, limit: float
+    ) -> tuple[Segmentation, list[Option]] | None:
+        found = [
+            (segments, options)
+            for segments in self.segmentations
+            if (options := segments.chain(*menus).fastest_within(limit)) is not None
+            and sum(option.flops for option in options) <= most_flops
+        ]
+        if not found:
+            return None
+        segments, options = min(found, key=lambda entry: seconds_of(entry[1]))
+        return segments, segments.with_fewer_variants(options, segments.chain(*menus), limit)
+
+    def _chunk_sizes(self, allowance: float) -> tuple[float, ...]:
+        """Those that are worth trying. Each segment picks its own."""
+        sizes = {2 ** math.floor(math.log2(max(allowance * s, self.least))) for s in CHUNK_SHARES}
+        return (*sorted(n for n in sizes if n < min(self.largest, self.default)), self.default)
+
+
+def _plan(
+    options: Sequence[Option], chunk_bytes: float, lanes: int, is_fastest: bool, is_smallest: bool
+) -> Plan:
+    peak, scratch = peak_of(options) * lanes, scratch_at_peak(options) * lanes
+    return Plan(peak, chunk_bytes * lanes, is_fastest, is_smallest, 1, scratch)
+
+
+def _choices(options: Sequence[Option]) -> Iterator[Choice]:
+    for option in options:
+        yield from _choices(option.nested) if option.nested else [option.choice]
+
+
+def _stays_a_call(mark: ops.Mark | None) -> bool:
+    return isinstance(mark, ops.Cell) or mark == ops.Recompute()

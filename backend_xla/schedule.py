@@ -184,8 +184,17 @@ class Schedule:
         return {x: shard_bytes(x, found or self._place.get(x)) for x, found in place.items()}
 
     def bytes_at_each_step(self) -> list[int]:
-        """The bytes that are live on one device while each launch runs, by XLA's own analysis."""
+        """The bytes that are live on one device while each step runs, by XLA's own analysis."""
         return [peak for _, peak in self._live_bytes()]
+
+    def bytes_at_each_launch(self) -> Iterator[tuple[Launch, int]]:
+        """The same, with one trip of each loop in place of the loop."""
+        for step, peak in zip(self.steps, self.bytes_at_each_step(), strict=False):
+            if isinstance(step, Launch):
+                yield step, peak
+                continue
+            around = peak - step.body.peak_bytes
+            yield from ((x, around + own) for x, own in step.body.bytes_at_each_launch())
 
     def _live_bytes(self) -> list[tuple[int, int]]:
         """Before each launch or loop, and during it."""

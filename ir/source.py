@@ -32,6 +32,7 @@ class SourceInfo(NamedTuple):
     name_stack: source_info_util.NameStack = source_info_util.NameStack()
     phase: Phase = Phase.FORWARD
     jax_pass: Phase | None = None  # FORWARD or BACKWARD, within one of JAX's own derivatives.
+    expectation: object = None  # The planner's, of the memory that the node's segment takes.
 
     @classmethod
     def of(

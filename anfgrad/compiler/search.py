@@ -31,6 +31,7 @@ from anfgrad.ir.analysis.memory import MemoryModel
 from anfgrad.ir.graph import Graph
 from anfgrad.ir.types import is_array
 from anfgrad.passes.recompute.problem import SMALLEST, UNLIMITED, Allowance
+from anfgrad.passes.recompute.scratch import Expectation, ScratchFactors
 
 logger = logging.getLogger("anfgrad")
 
@@ -180,41 +181,45 @@ def _within_limit(attempts: Attempts) -> Program:
 
 
 def _narrow_down(attempts: Attempts) -> Program | None:
-    """None if only the smallest plan is left to try. Each measurement corrects the model."""
+    """The fastest found that fits, if any. Each measurement corrects the model."""
     room, cost = attempts.room, attempts.config.costs.of_graph
-    aim = max(room.limit - room.fixed_bytes, 0)
-    allowance = Allowance(aim, attempts.config.target.scratch_factor)
-    fitting, too_fast = None, 0.0  # No plan of those seconds or fewer is expected to fit.
-    for count in range(1, _MOST_ATTEMPTS + 1):
+    factors = ScratchFactors(attempts.config.target.scratch_factor)
+    allowance, fitting = Allowance(max(room.limit - room.fixed_bytes, 0), factors), None
+    for count in range(_MOST_ATTEMPTS):
         plan = attempts.planned(allowance).plan
-        if plan.gradients and plan.is_smallest:
-            break
+        tried = SMALLEST if plan.gradients and plan.is_smallest else allowance
         # Planning costs far less than compiling, so the plan is costed first.
-        seconds = cost(attempts.optimised(allowance).graph)[0]
-        if fitting and not too_fast < seconds < fitting.seconds / (1 + _LEAST_GAIN * (count - 1)):
+        seconds = cost(attempts.optimised(tried).graph)[0]
+        if fitting and seconds * (1 + _LEAST_GAIN * count) >= fitting.seconds:
             break
-        program = attempts.program(allowance)
+        program = attempts.program(tried)
         plan, fits = program.optimised.plan, program.peak_bytes <= room.limit
-        if fits:
-            fitting = program
+        fitting = program if fits else fitting
         if plan.is_fastest if fits else plan.is_smallest:
             break
-        too_fast = too_fast if fits else max(too_fast, seconds)
-        allowance = _corrected(allowance, program, room, 1 - _MARGIN * count * (not fits))
+        allowance = _corrected(tried, program, room).times(1 - _MARGIN * count * (not fits))
     return fitting
 
 
-def _corrected(allowance: Allowance, program: Program, room: Room, margin: float) -> Allowance:
-    """What is kept is known exactly, so an error is first put down to the scratch space."""
-    plan, aim = program.optimised.plan, max(room.limit - room.fixed_bytes, 0)
-    modelled, measured = (
-        plan.peak * room.share or allowance.size,
-        program.peak_bytes - room.fixed_bytes,
+def _corrected(allowance: Allowance, program: Program, room: Room) -> Allowance:
+    """An error is put down to the segment whose launch has it, or else to the whole plan."""
+    aim, launches = (
+        max(room.limit - room.fixed_bytes, 0),
+        list(program.schedule.bytes_at_each_launch()),
     )
-    factor = old = allowance.scratch_factor
-    if scratch := plan.scratch * room.share:
-        factor = min(max(old * (1 + (measured - modelled) / scratch), 1.0), 2 * old)
-        modelled += scratch * (factor / old - 1)
-    # What is left may be an error of scale, or something that the model leaves out.
-    size = max(aim - (measured - modelled), aim * modelled / measured if measured > aim else 0)
-    return Allowance(size * margin, factor)
+    slacks = [
+        (expected, (allowance.size + room.fixed_bytes - peak) / room.share)
+        for launch, peak in launches
+        if launch.part.source
+        and isinstance(expected := launch.part.source.expectation, Expectation)
+    ]
+    least = (allowance.size + room.fixed_bytes - program.peak_bytes) / room.share
+    if len(slacks) > 2 and any(slack == least for _, slack in slacks):
+        return Allowance(aim, allowance.factors.corrected(slacks))
+    # It may be an error of scale, or something that the model leaves out.
+    modelled = program.optimised.plan.peak * room.share or allowance.size
+    measured = program.peak_bytes - room.fixed_bytes
+    if measured <= aim:
+        return allowance._replace(size=max(allowance.size, modelled + aim - measured))
+    size = max(modelled + aim - measured, modelled * aim / measured)
+    return allowance._replace(size=size * (1 - _MARGIN))

@@ -6,7 +6,6 @@ dynamic program over the segments needs only the bytes kept so far as its state.
 """
 
 import functools
-import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -52,11 +51,6 @@ def peak_of(plan: Sequence[Option]) -> float:
     return peak
 
 
-def scratch_at_peak(plan: Sequence[Option]) -> float:
-    kept = itertools.accumulate((option.kept for option in plan), initial=0.0)
-    return max((before + x.peak, x.scratch) for before, x in zip(kept, plan, strict=False))[1]
-
-
 def seconds_of(plan: Sequence[Option]) -> float:
     return sum(option.seconds for option in plan)
 
@@ -73,7 +67,6 @@ def nest(segments: Sequence[Segment], inner: Sequence[Option]) -> Option:
         seconds_of(inner) + sum(segment.forward_seconds for segment in run),
         sum(option.flops for option in inner) + sum(segment.forward_flops for segment in run),
         nested=tuple(inner),
-        scratch=scratch_at_peak(inner),
     )
 
 

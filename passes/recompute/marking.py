@@ -72,18 +72,19 @@ class _Marked(Segmentation):
         ]
         self.waiting = waiting_bytes(self.calls, weights)
 
-    def planned(self, options: Sequence[Option], lanes: int) -> list[Node]:
+    def planned(self, options: Sequence[Option], lanes: int, room: float) -> list[Node]:
         nodes = []
         for option in options:
             span = self.cuts[option.start], self.cuts[option.stop]
             if option.nested:
-                inner, mark = self.planned(option.nested, lanes), ops.Recompute(is_nest=True)
+                inner, mark = self.planned(option.nested, lanes, room), ops.Recompute(is_nest=True)
                 nodes.append(as_call(inner, self.liveness.exported(*span), "nest", mark))
             elif option.choice.mark is None:
-                nodes += self.graph.nodes[slice(*span)]
+                nodes += self.expecting(option, room, self.graph.nodes[slice(*span)])
             else:
                 call = self.calls[option.start]
                 graph = with_loop_policy(call.op.graphs[0], option.choice.policy)
                 op = ops.Call(graph, option.choice.mark, self.slice_bytes(option, lanes))
-                nodes.append(call._replace(op=op))
+                nodes += self.expecting(option, room, [call._replace(op=op)])
+            room -= option.kept
         return nodes

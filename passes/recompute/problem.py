@@ -1,6 +1,7 @@
 """Chooses the cuts, the sizes of slice and the options for one gradient, under an allowance."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -8,8 +9,9 @@ from typing import NamedTuple
 
 from anfgrad.ir import ops
 from anfgrad.ir.graph import Node
-from anfgrad.passes.recompute.chain import Option, peak_of, scratch_at_peak, seconds_of
+from anfgrad.passes.recompute.chain import Option, peak_of, seconds_of
 from anfgrad.passes.recompute.menus import Aim, Choice, largest_value
+from anfgrad.passes.recompute.scratch import ScratchFactors
 from anfgrad.passes.recompute.segmentation import Segmentation
 
 # No plan may take more than this many times the FLOPs of the fastest.
@@ -22,7 +24,7 @@ _STEP = 1.03
 
 class Allowance(NamedTuple):
     size: float  # The working memory that a gradient may use.
-    scratch_factor: float = 1.0  # XLA's scratch space, over the model's.
+    factors: ScratchFactors = ScratchFactors()
 
     def less(self, held: float) -> "Allowance":
         return self._replace(size=max(self.size - held, 0))
@@ -44,7 +46,6 @@ class Plan:
     is_fastest: bool = True
     is_smallest: bool = True
     gradients: int = 0
-    scratch: float = 0.0  # The part of `peak` that is a guess at XLA's scratch space.
 
     def merged(self, other: "Plan") -> "Plan":
         """The plan of a step that runs both, one after the other."""
@@ -54,14 +55,13 @@ class Plan:
             self.is_fastest and other.is_fastest,
             self.is_smallest and other.is_smallest,
             self.gradients + other.gradients,
-            max(self, other, key=lambda plan: plan.peak).scratch,
         )
 
 
 class _Menus(NamedTuple):
     chunk_sizes: tuple[float, ...]
     aim: Aim
-    scratch_factor: float
+    factors: ScratchFactors
 
 
 class Problem:
@@ -74,49 +74,54 @@ class Problem:
         self.largest = largest_value(self.graph.nodes)
 
     def solve(self, allowance: Allowance, lanes: int) -> tuple[Sequence[Node], Plan]:
-        (limit, factor), whole = allowance, (self.default,)
+        (limit, factors), whole = allowance, (self.default,)
         first = self.segmentations[-1 if self.largest > self.default else 0]
         aim = Aim.FASTEST if limit == math.inf else Aim.WITHIN_A_LIMIT
-        fastest = first.chain(whole, aim, factor).fastest
+        fastest = first.chain(whole, aim, factors).fastest
         if peak_of(fastest) <= limit:
-            return first.planned(fastest, lanes), _plan(fastest, self.default, lanes, True, False)
+            return first.planned(fastest, lanes, limit), _plan(
+                fastest, self.default, lanes, True, False
+            )
         within = functools.partial(self._fastest, MOST_FLOPS * sum(x.flops for x in fastest))
         # The smallest plans have one size of slice. Segments that chose their own would fill the
         # limit by the model, which leaves out kernels' scratch space.
-        thinnest = self._chunk_sizes(self._least_peak(_Menus(whole, aim, 1)) / 3)[:1]
-        thin, found = _Menus(thinnest, Aim.SMALLEST, factor), None
-        if limit > self._least_peak(_Menus(whole, aim, factor)) or limit > _STEP * self._least_peak(
-            thin
-        ):
-            found = within(_Menus(self._chunk_sizes(limit), aim, factor), limit) or within(
-                thin, limit
-            )
+        thinnest = self._chunk_sizes(self._least_peak(_Menus(whole, aim, ScratchFactors())) / 3)[:1]
+        thin, usual = (
+            _Menus(thinnest, Aim.SMALLEST, factors),
+            _Menus(self._chunk_sizes(limit), aim, factors),
+        )
+        if limit > self._least_peak(_Menus(whole, aim, factors)):
+            found = within([usual], limit)
+        else:
+            found = within([usual, thin], limit) if limit > _STEP * self._least_peak(thin) else None
         if is_smallest := found is None:
-            limit = self._least_peak(thin := thin._replace(scratch_factor=1))
+            limit = self._least_peak(thin := thin._replace(factors=ScratchFactors()))
         while found is None:
-            found = within(thin, limit := limit * _STEP + 1)
+            found = within([thin], limit := limit * _STEP + 1)
         segments, options = found
         # A segment that is inlined has no call to hold its size of slice, so the step takes that.
         choices = list(_choices(options))
         inlined = [choice for choice in choices if not _stays_a_call(choice.mark)]
         size = min(choice.chunk_bytes for choice in inlined or choices)
-        return segments.planned(options, lanes), _plan(options, size, lanes, False, is_smallest)
+        return segments.planned(options, lanes, allowance.size), _plan(
+            options, size, lanes, False, is_smallest
+        )
 
     def _least_peak(self, menus: _Menus) -> float:
         return min(each.chain(*menus).least_peak() for each in self.segmentations)
 
     def _fastest(
-        self, most_flops: float, menus: _Menus, limit: float
+        self, most_flops: float, every: Sequence[_Menus], limit: float
     ) -> tuple[Segmentation, list[Option]] | None:
         found = [
-            (segments, options)
-            for segments in self.segmentations
+            (options, segments, menus)
+            for segments, menus in itertools.product(self.segmentations, every)
             if (options := segments.chain(*menus).fastest_within(limit)) is not None
             and sum(option.flops for option in options) <= most_flops
         ]
         if not found:
             return None
-        segments, options = min(found, key=lambda entry: seconds_of(entry[1]))
+        options, segments, menus = min(found, key=lambda entry: seconds_of(entry[0]))
         return segments, segments.with_fewer_variants(options, segments.chain(*menus), limit)
 
     def _chunk_sizes(self, allowance: float) -> tuple[float, ...]:
@@ -128,8 +133,7 @@ class Problem:
 def _plan(
     options: Sequence[Option], chunk_bytes: float, lanes: int, is_fastest: bool, is_smallest: bool
 ) -> Plan:
-    peak, scratch = peak_of(options) * lanes, scratch_at_peak(options) * lanes
-    return Plan(peak, chunk_bytes * lanes, is_fastest, is_smallest, 1, scratch)
+    return Plan(peak_of(options) * lanes, chunk_bytes * lanes, is_fastest, is_smallest, 1)
 
 
 def _choices(options: Sequence[Option]) -> Iterator[Choice]:

@@ -6,6 +6,7 @@ graph, as a segment of a `J` does, and the same menus and cuts serve both.
 """
 
 import functools
+import math
 from collections import Counter
 from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
@@ -141,7 +142,8 @@ class Recovery:
         segments = _Recut(graph, gradient, forward, cuts, self)
         marks = [ops.Cell() if start in cells else None for start in cuts[:-1]]
         choices = [Choice(LoopPolicy(), mark) for mark in marks]
-        return segments.planned([Option(i, i + 1, 0, 0, 0, 0, x) for i, x in enumerate(choices)], 1)
+        options = [Option(i, i + 1, 0, 0, 0, 0, choice) for i, choice in enumerate(choices)]
+        return segments.planned(options, 1, math.inf)
 
 
 def _forward_graph(graph: Graph, gradient: JaxGradient) -> Graph:
@@ -201,25 +203,29 @@ class _Recut(Segmentation):
                     waiting[passed] += size
         return waiting
 
-    def planned(self, options: Sequence[Option], lanes: int) -> list[Node]:
-        forward, backward = self._passes(options)
+    def planned(self, options: Sequence[Option], lanes: int, room: float) -> list[Node]:
+        forward, backward = self._passes(options, room)
         return [*forward, *backward]
 
-    def _passes(self, options: Sequence[Option]) -> tuple[list[Node], list[Node]]:
-        sites = [self._nest(x) if x.nested else self._segment_by(x) for x in options]
+    def _passes(self, options: Sequence[Option], room: float) -> tuple[list[Node], list[Node]]:
+        sites = []
+        for option in options:
+            sites.append((self._nest if option.nested else self._segment_by)(option, room))
+            room -= option.kept
         forward = [node for site in sites for node in site.forward]
         return forward, [node for site in reversed(sites) for node in site.backward]
 
-    def _segment_by(self, option: Option) -> _Site:
+    def _segment_by(self, option: Option, room: float) -> _Site:
         site, (policy, mark, _) = self._sites[option.start], option.choice
-        if mark is None:
-            return site
-        k = self.pieces[option.start].k(policy, mark)
-        return site.calls(k, ops.Cell(), self.slice_bytes(option, 1))
+        if mark is not None:
+            k = self.pieces[option.start].k(policy, mark)
+            site = site.calls(k, ops.Cell(), self.slice_bytes(option, 1))
+        forward, backward = (self.expecting(option, room, nodes) for nodes in site[:2])
+        return site._replace(forward=forward, backward=backward)
 
-    def _nest(self, option: Option) -> _Site:
+    def _nest(self, option: Option, room: float) -> _Site:
         """Its calls have no mark, and so are inlined."""
-        forward, backward = self._passes(option.nested)
+        forward, backward = self._passes(option.nested, room)
         site, inputs = self._site(option.start, option.stop), free_vars(forward)
         known = {*inputs, *(v for node in forward for v in node.outputs)}
         cotangents = tuple(x for x in free_vars(backward) if x not in known)

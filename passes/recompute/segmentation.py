@@ -1,14 +1,17 @@
 """One way to cut a gradient into segments, and the chain of options that it gives."""
 
 import abc
+import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from anfgrad.ir.analysis.cost import total_bytes
 from anfgrad.ir.graph import Atom, Graph, Node
+from anfgrad.ir.source import SourceInfo
 from anfgrad.passes.extract import Liveness
 from anfgrad.passes.recompute.chain import Chain, Option, Segment, peak_of, seconds_of
 from anfgrad.passes.recompute.menus import Aim, Choice, Estimate, Menus, Piece
+from anfgrad.passes.recompute.scratch import Expectation, ScratchFactors
 
 # A plan may take this much more time, to be quicker to compile.
 _SLIGHT = 0.015
@@ -24,17 +27,27 @@ class Segmentation(abc.ABC):
     def __init__(self, graph: Graph, cuts: Sequence[int], menus: Menus) -> None:
         self.graph, self.cuts, self.menus = graph, cuts, menus
         self.liveness = Liveness(graph)
-        self._chains: dict[tuple[tuple[float, ...], Aim, float], Chain] = {}
+        self._chains: dict[tuple[tuple[float, ...], Aim, ScratchFactors], Chain] = {}
 
     @abc.abstractmethod
-    def planned(self, options: Sequence[Option], lanes: int) -> Sequence[Node]:
-        """The nodes that run by these options."""
+    def planned(self, options: Sequence[Option], lanes: int, room: float) -> Sequence[Node]:
+        """The nodes that run by these options, which have `room` bytes of the allowance."""
+
+    def expecting(self, option: Option, room: float, nodes: Iterable[Node]) -> list[Node]:
+        if room == math.inf:
+            return list(nodes)
+        found = Expectation(
+            self.pieces[option.start], option.choice, option.scratch, room - option.peak
+        )
+        return [
+            n._replace(source=(n.source or SourceInfo())._replace(expectation=found)) for n in nodes
+        ]
 
     def slice_bytes(self, option: Option, lanes: int) -> float:
         return float(min(option.choice.chunk_bytes * lanes, self.menus.costs.target.chunk_bytes))
 
-    def chain(self, chunk_sizes: tuple[float, ...], aim: Aim, scratch_factor: float) -> Chain:
-        if (key := (chunk_sizes, aim, scratch_factor)) not in self._chains:
+    def chain(self, chunk_sizes: tuple[float, ...], aim: Aim, factors: ScratchFactors) -> Chain:
+        if (key := (chunk_sizes, aim, factors)) not in self._chains:
             crossing, last = self.liveness.crossing(), len(self.pieces) - 1
             menus = [
                 self.menus.estimates(x, i == last, chunk_sizes, aim)
@@ -48,7 +61,7 @@ class Segmentation(abc.ABC):
             for x in keepers.keys() & {*self.graph.params, *self.graph.arrays}:
                 del keepers[x]
             segments = [
-                self._segment(i, menu, keepers, crossing[self.cuts[i]], scratch_factor)
+                self._segment(i, menu, keepers, crossing[self.cuts[i]], factors)
                 for i, menu in enumerate(menus)
             ]
             self._chains[key] = Chain(segments)
@@ -60,7 +73,7 @@ class Segmentation(abc.ABC):
         estimates: Sequence[Estimate],
         keepers: Mapping[Atom, list[int]],
         entering: float,
-        scratch_factor: float,
+        factors: ScratchFactors,
     ) -> Segment:
         call, menu = self.calls[i], []
         own = {j: x for j, x in enumerate(call.inputs) if x in keepers and keepers[x][0] == i}
@@ -68,7 +81,7 @@ class Segmentation(abc.ABC):
             # An input that a later segment may keep is charged here, whichever option is taken.
             inputs = {x for j, x in own.items() if j in e.kept_inputs or keepers[x][-1] > i}
             kept = e.kept + total_bytes(inputs)
-            scratch = (e.working - e.kept) * scratch_factor
+            scratch = (e.working - e.kept) * factors.of(self.pieces[i], e.choice)
             peak = max(kept, entering + e.kept + scratch) + self.waiting[i]
             menu.append(Option(i, i + 1, kept, peak, e.seconds, e.flops, e.choice, (), scratch))
         return Segment(menu, entering, *self.menus.costs.of_node(call))

@@ -187,14 +187,14 @@ class Schedule:
         """The bytes that are live on one device while each step runs, by XLA's own analysis."""
         return [peak for _, peak in self._live_bytes()]
 
-    def bytes_at_each_launch(self) -> Iterator[tuple[Launch, int]]:
-        """The same, with one trip of each loop in place of the loop."""
-        for step, peak in zip(self.steps, self.bytes_at_each_step(), strict=False):
+    def bytes_around_each_launch(self) -> Iterator[tuple[Launch, int, int]]:
+        """Those that are live before it and during it, with one trip of each loop."""
+        for step, (before, peak) in zip(self.steps, self._live_bytes(), strict=False):
             if isinstance(step, Launch):
-                yield step, peak
+                yield step, before, peak
                 continue
-            around = peak - step.body.peak_bytes
-            yield from ((x, around + own) for x, own in step.body.bytes_at_each_launch())
+            rest = peak - step.body.peak_bytes
+            yield from ((x, rest + a, rest + b) for x, a, b in step.body.bytes_around_each_launch())
 
     def _live_bytes(self) -> list[tuple[int, int]]:
         """Before each launch or loop, and during it."""

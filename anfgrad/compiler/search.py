@@ -29,6 +29,7 @@ from anfgrad.compiler.stages import Optimised, Stage
 from anfgrad.ir import progress
 from anfgrad.ir.analysis.memory import MemoryModel
 from anfgrad.ir.graph import Graph
+from anfgrad.ir.source import Phase
 from anfgrad.ir.types import is_array
 from anfgrad.passes.recompute.problem import SMALLEST, UNLIMITED, Allowance
 from anfgrad.passes.recompute.scratch import Expectation, ScratchFactors
@@ -40,7 +41,7 @@ _MOST_ATTEMPTS = 6
 # each that has been compiled.
 _LEAST_GAIN = 0.03
 # After a plan that is over, the next aims lower by this share, again for each so far.
-_MARGIN = 0.02
+_MARGIN = 0.015
 # A plan that the model puts at this many times another's measured size is not worth compiling.
 _CLEARLY_MORE = 3
 
@@ -197,29 +198,30 @@ def _narrow_down(attempts: Attempts) -> Program | None:
         fitting = program if fits else fitting
         if plan.is_fastest if fits else plan.is_smallest:
             break
-        allowance = _corrected(tried, program, room).times(1 - _MARGIN * count * (not fits))
+        allowance = _corrected(tried, program, room).times(1 if fits else 1 - _MARGIN * (count + 1))
     return fitting
 
 
 def _corrected(allowance: Allowance, program: Program, room: Room) -> Allowance:
-    """An error is put down to the segment whose launch has it, or else to the whole plan."""
-    aim, launches = (
-        max(room.limit - room.fixed_bytes, 0),
-        list(program.schedule.bytes_at_each_launch()),
-    )
-    slacks = [
-        (expected, (allowance.size + room.fixed_bytes - peak) / room.share)
-        for launch, peak in launches
-        if launch.part.source
-        and isinstance(expected := launch.part.source.expectation, Expectation)
-    ]
-    least = (allowance.size + room.fixed_bytes - program.peak_bytes) / room.share
-    if len(slacks) > 2 and any(slack == least for _, slack in slacks):
-        return Allowance(aim, allowance.factors.corrected(slacks))
-    # It may be an error of scale, or something that the model leaves out.
+    """Each segment's launches correct its own scratch space. What is left moves the allowance."""
+    aim, measured = max(room.limit - room.fixed_bytes, 0), program.peak_bytes - room.fixed_bytes
     modelled = program.optimised.plan.peak * room.share or allowance.size
-    measured = program.peak_bytes - room.fixed_bytes
+    found = []
+    for launch, before, during in program.schedule.bytes_around_each_launch():
+        if (source := launch.part.source) and isinstance(
+            expected := source.expectation, Expectation
+        ):
+            is_backward = Phase.BACKWARD in (source.phase, source.jax_pass)
+            scratch = expected.measured_scratch(
+                (during - before) / room.share, is_backward=is_backward
+            )
+            assumed = expected.scratch * allowance.factors.of(expected.segment, expected.choice)
+            found.append((expected, scratch, (scratch - assumed) * (during == program.peak_bytes)))
+    if len(found) > 2:  # Or else one launch holds several segments.
+        modelled += room.share * max((error for *_, error in found), key=abs)
+        allowance = allowance._replace(factors=allowance.factors.corrected(x[:2] for x in found))
     if measured <= aim:
         return allowance._replace(size=max(allowance.size, modelled + aim - measured))
+    # It may be an error of scale, or something that the model leaves out.
     size = max(modelled + aim - measured, modelled * aim / measured)
-    return allowance._replace(size=size * (1 - _MARGIN))
+    return allowance._replace(size=min(size, allowance.size))

@@ -16,6 +16,9 @@ from anfgrad.ir.graph import Atom, Graph, Node, Var
 from anfgrad.ir.target import Target
 from anfgrad.ir.types import nbytes, size
 
+# The result takes the buffer of the first operand, if nothing else needs that.
+_IN_PLACE = ("scatter", "dynamic_update_slice")
+
 
 class Buffer(NamedTuple):
     value: Var
@@ -49,8 +52,9 @@ class MemoryModel:
                     found.append(Buffer(output, i, last_read.get(output, i)))
                 else:  # It is fused into its readers, so its operands must last until they run.
                     read_at = max(read_at, last_read.get(output, i))
-            for atom in node.inputs:
-                last_read[atom] = max(read_at, last_read.get(atom, 0))
+            for j, atom in enumerate(node.inputs):
+                is_overwritten = j == 0 and node.op.name.startswith(_IN_PLACE)
+                last_read[atom] = max(read_at - is_overwritten, last_read.get(atom, 0))
         return found
 
     def within(self, node: Node) -> int:

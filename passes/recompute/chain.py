@@ -33,7 +33,7 @@ class Option:
     # A segment's own choice, or the options that a recomputed nest of segments runs by.
     choice: Any = None
     nested: tuple["Option", ...] = ()
-    scratch: float = 0.0  # The part of `peak` that is a guess at XLA's scratch space.
+    expectation: Any = None
 
 
 @dataclass(frozen=True)

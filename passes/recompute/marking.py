@@ -16,7 +16,7 @@ from anfgrad.passes.recompute.chain import Option
 from anfgrad.passes.recompute.gradients import waiting_bytes
 from anfgrad.passes.recompute.loops import LoopPolicy, with_loop_policy, with_mark
 from anfgrad.passes.recompute.menus import Menus
-from anfgrad.passes.recompute.segmentation import Segmentation
+from anfgrad.passes.recompute.segmentation import Segmentation, expecting
 from anfgrad.passes.recompute.segments import ways_to_cut
 
 
@@ -72,19 +72,18 @@ class _Marked(Segmentation):
         ]
         self.waiting = waiting_bytes(self.calls, weights)
 
-    def planned(self, options: Sequence[Option], lanes: int, room: float) -> list[Node]:
+    def planned(self, options: Sequence[Option], lanes: int) -> list[Node]:
         nodes = []
         for option in options:
             span = self.cuts[option.start], self.cuts[option.stop]
             if option.nested:
-                inner, mark = self.planned(option.nested, lanes, room), ops.Recompute(is_nest=True)
+                inner, mark = self.planned(option.nested, lanes), ops.Recompute(is_nest=True)
                 nodes.append(as_call(inner, self.liveness.exported(*span), "nest", mark))
             elif option.choice.mark is None:
-                nodes += self.expecting(option, room, self.graph.nodes[slice(*span)])
+                nodes += expecting(option, self.graph.nodes[slice(*span)])
             else:
                 call = self.calls[option.start]
                 graph = with_loop_policy(call.op.graphs[0], option.choice.policy)
                 op = ops.Call(graph, option.choice.mark, self.slice_bytes(option, lanes))
-                nodes += self.expecting(option, room, [call._replace(op=op)])
-            room -= option.kept
+                nodes += expecting(option, [call._replace(op=op)])
         return nodes

@@ -41,6 +41,7 @@ class Estimate(NamedTuple):
     working: int  # Its peak, less its inputs.
     seconds: float
     flops: float
+    cotangents: int = 0  # The bytes that its backward pass is given, which `working` includes.
 
 
 # A choice, its joint graph, and the forward nodes that it runs again.
@@ -129,6 +130,7 @@ class Menus:
             working,
             seconds,
             first[2] + second[2],
+            total_bytes(joint.cotangents),
         )
 
     def _run(

@@ -79,9 +79,7 @@ class Problem:
         aim = Aim.FASTEST if limit == math.inf else Aim.WITHIN_A_LIMIT
         fastest = first.chain(whole, aim, factors).fastest
         if peak_of(fastest) <= limit:
-            return first.planned(fastest, lanes, limit), _plan(
-                fastest, self.default, lanes, True, False
-            )
+            return first.planned(fastest, lanes), _plan(fastest, self.default, lanes, True, False)
         within = functools.partial(self._fastest, MOST_FLOPS * sum(x.flops for x in fastest))
         # The smallest plans have one size of slice. Segments that chose their own would fill the
         # limit by the model, which leaves out kernels' scratch space.
@@ -103,9 +101,7 @@ class Problem:
         choices = list(_choices(options))
         inlined = [choice for choice in choices if not _stays_a_call(choice.mark)]
         size = min(choice.chunk_bytes for choice in inlined or choices)
-        return segments.planned(options, lanes, allowance.size), _plan(
-            options, size, lanes, False, is_smallest
-        )
+        return segments.planned(options, lanes), _plan(options, size, lanes, False, is_smallest)
 
     def _least_peak(self, menus: _Menus) -> float:
         return min(each.chain(*menus).least_peak() for each in self.segmentations)

@@ -6,7 +6,6 @@ graph, as a segment of a `J` does, and the same menus and cuts serve both.
 """
 
 import functools
-import math
 from collections import Counter
 from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
@@ -27,7 +26,7 @@ from anfgrad.passes.recompute.gradients import held_by_a_join
 from anfgrad.passes.recompute.loops import LoopPolicy
 from anfgrad.passes.recompute.menus import Choice, Menus
 from anfgrad.passes.recompute.paired_loops import with_loops_cut
-from anfgrad.passes.recompute.segmentation import Segmentation
+from anfgrad.passes.recompute.segmentation import Segmentation, expecting
 from anfgrad.passes.recompute.segments import ways_to_cut
 from anfgrad.passes.simplify import REWRITES
 
@@ -143,7 +142,7 @@ class Recovery:
         marks = [ops.Cell() if start in cells else None for start in cuts[:-1]]
         choices = [Choice(LoopPolicy(), mark) for mark in marks]
         options = [Option(i, i + 1, 0, 0, 0, 0, choice) for i, choice in enumerate(choices)]
-        return segments.planned(options, 1, math.inf)
+        return segments.planned(options, 1)
 
 
 def _forward_graph(graph: Graph, gradient: JaxGradient) -> Graph:
@@ -203,29 +202,26 @@ class _Recut(Segmentation):
                     waiting[passed] += size
         return waiting
 
-    def planned(self, options: Sequence[Option], lanes: int, room: float) -> list[Node]:
-        forward, backward = self._passes(options, room)
+    def planned(self, options: Sequence[Option], lanes: int) -> list[Node]:
+        forward, backward = self._passes(options)
         return [*forward, *backward]
 
-    def _passes(self, options: Sequence[Option], room: float) -> tuple[list[Node], list[Node]]:
-        sites = []
-        for option in options:
-            sites.append((self._nest if option.nested else self._segment_by)(option, room))
-            room -= option.kept
+    def _passes(self, options: Sequence[Option]) -> tuple[list[Node], list[Node]]:
+        sites = [self._nest(x) if x.nested else self._segment_by(x) for x in options]
         forward = [node for site in sites for node in site.forward]
         return forward, [node for site in reversed(sites) for node in site.backward]
 
-    def _segment_by(self, option: Option, room: float) -> _Site:
+    def _segment_by(self, option: Option) -> _Site:
         site, (policy, mark, _) = self._sites[option.start], option.choice
         if mark is not None:
             k = self.pieces[option.start].k(policy, mark)
             site = site.calls(k, ops.Cell(), self.slice_bytes(option, 1))
-        forward, backward = (self.expecting(option, room, nodes) for nodes in site[:2])
+        forward, backward = (expecting(option, nodes) for nodes in site[:2])
         return site._replace(forward=forward, backward=backward)
 
-    def _nest(self, option: Option, room: float) -> _Site:
+    def _nest(self, option: Option) -> _Site:
         """Its calls have no mark, and so are inlined."""
-        forward, backward = self._passes(option.nested, room)
+        forward, backward = self._passes(option.nested)
         site, inputs = self._site(option.start, option.stop), free_vars(forward)
         known = {*inputs, *(v for node in forward for v in node.outputs)}
         cotangents = tuple(x for x in free_vars(backward) if x not in known)

@@ -1,7 +1,6 @@
 """One way to cut a gradient into segments, and the chain of options that it gives."""
 
 import abc
-import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -30,18 +29,8 @@ class Segmentation(abc.ABC):
         self._chains: dict[tuple[tuple[float, ...], Aim, ScratchFactors], Chain] = {}
 
     @abc.abstractmethod
-    def planned(self, options: Sequence[Option], lanes: int, room: float) -> Sequence[Node]:
-        """The nodes that run by these options, which have `room` bytes of the allowance."""
-
-    def expecting(self, option: Option, room: float, nodes: Iterable[Node]) -> list[Node]:
-        if room == math.inf:
-            return list(nodes)
-        found = Expectation(
-            self.pieces[option.start], option.choice, option.scratch, room - option.peak
-        )
-        return [
-            n._replace(source=(n.source or SourceInfo())._replace(expectation=found)) for n in nodes
-        ]
+    def planned(self, options: Sequence[Option], lanes: int) -> Sequence[Node]:
+        """The nodes that run by these options."""
 
     def slice_bytes(self, option: Option, lanes: int) -> float:
         return float(min(option.choice.chunk_bytes * lanes, self.menus.costs.target.chunk_bytes))
@@ -81,9 +70,12 @@ class Segmentation(abc.ABC):
             # An input that a later segment may keep is charged here, whichever option is taken.
             inputs = {x for j, x in own.items() if j in e.kept_inputs or keepers[x][-1] > i}
             kept = e.kept + total_bytes(inputs)
-            scratch = (e.working - e.kept) * factors.of(self.pieces[i], e.choice)
+            expected = Expectation(
+                self.pieces[i], e.choice, e.working - e.kept, e.kept, e.cotangents
+            )
+            scratch = expected.scratch * factors.of(self.pieces[i], e.choice)
             peak = max(kept, entering + e.kept + scratch) + self.waiting[i]
-            menu.append(Option(i, i + 1, kept, peak, e.seconds, e.flops, e.choice, (), scratch))
+            menu.append(Option(i, i + 1, kept, peak, e.seconds, e.flops, e.choice, (), expected))
         return Segment(menu, entering, *self.menus.costs.of_node(call))
 
     def with_fewer_variants(
@@ -105,6 +97,11 @@ class Segmentation(abc.ABC):
                     options = min(fitting, key=seconds_of)
                     choices.remove(rare)
         return options
+
+
+def expecting(option: Option, nodes: Iterable[Node]) -> list[Node]:
+    sources = ((node, node.source or SourceInfo()) for node in nodes)
+    return [n._replace(source=s._replace(expectation=option.expectation)) for n, s in sources]
 
 
 def _with_choice(

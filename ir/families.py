@@ -123,6 +123,9 @@ REDUCTIONS = frozenset(
 # Their derivatives find the extreme element by `x == result`, so every bit of `x` must match.
 EXTREMES = frozenset({"reduce_max", "reduce_min"})
 
+# So do these under JAX's own rules.
+SELECTIONS = EXTREMES | {"max", "min", "scatter-max", "scatter-min", "cummax", "cummin"}
+
 BARRIERS = frozenset({ops.Fence, "optimization_barrier"})
 
 

@@ -29,8 +29,13 @@ _FEWEST_RESULTS = 8
 def with_branches_opened(graph: Graph) -> tuple[Graph, set[Atom]]:
     """And the results of the selects."""
     selects: set[Atom] = set()
-    if ops.Cond not in graph.features:
-        return graph, selects
+    # A branch may hold another.
+    while ops.Cond in graph.features and (opened := _opened(graph, selects)) is not graph:
+        graph = opened
+    return graph, selects
+
+
+def _opened(graph: Graph, selects: set[Atom]) -> Graph:
     builder, feeding = Builder(share=False), feeding_calls(graph.nodes)
     for node in graph.nodes:
         if not (_may_open(node) and feeding.isdisjoint(node.outputs)):
@@ -41,7 +46,7 @@ def with_branches_opened(graph: Graph) -> tuple[Graph, set[Atom]]:
         for output, values in zip(node.outputs, zip(*cases, strict=True), strict=True):
             selects.add(chosen := apply(builder, lax.select_n, [index, *values], node.source))
             builder.replace([output], [chosen])
-    return builder.finish_like(graph), selects
+    return builder.finish_like(graph)
 
 
 def _may_open(node: Node) -> bool:

@@ -55,21 +55,16 @@ def groups_of(nodes: Sequence[Node], results: Sequence[Atom]) -> list[Key | None
 
 def _by_operands(nodes: Sequence[Node], origins: dict[Atom, _Origin]) -> list[Key | None]:
     feeding = feeding_calls(nodes)
-    # Calls with results of the same types are one layer, though a plan may run each its own way.
-    layers = {i: found for i, node in enumerate(nodes) if (found := _results_by_layer(node))}
-    every = [results for found in layers.values() for results in found]
-    counts = Counter(map(types_of, every))
-    # A result that any call of the layer passes to a later call is an activation's cotangent, and
-    # not a weight's gradient.
-    streams = {(types_of(own), j) for own in every for j, v in enumerate(own) if v in feeding}
+    layers = _gradients_by_layer(nodes, feeding)
+    # Calls with gradients of the same types are one layer, though each may run its own way.
+    counts = Counter(types_of(own) for found in layers.values() for own in found)
     key_of: list[Key | None] = [None] * len(nodes)
     for i, node in enumerate(nodes):
         if i in layers:
             origins.update(dict.fromkeys(node.outputs, _Origin(_NO_LAYER, 1, i)))
             for number, own in enumerate(layers[i]):
-                if counts[types := types_of(own)] > 1:
-                    gradients = (v for j, v in enumerate(own) if (types, j) not in streams)
-                    origins.update(dict.fromkeys(gradients, _Origin((i, number), 1, i)))
+                if counts[types_of(own)] > 1:
+                    origins.update(dict.fromkeys(own, _Origin((i, number), 1, i)))
         elif operands := {x: origins[x] for x in node.inputs if x in origins}:
             origin = _origin(node, operands, feeding.isdisjoint(node.outputs))
             origins.update(dict.fromkeys(node.outputs, origin))
@@ -77,6 +72,25 @@ def _by_operands(nodes: Sequence[Node], origins: dict[Atom, _Origin]) -> list[Ke
             if origin.layer not in (None, _NO_LAYER) and not is_widening_cast(node):
                 key_of[i] = origin.layer or _NO_LAYER, origin.joins
     return key_of
+
+
+def _gradients_by_layer(nodes: Sequence[Node], feeding: set[Atom]) -> dict[int, list[list[Var]]]:
+    """A result that any call of a layer passes to a later call is no weight's gradient."""
+    layers = {i: found for i, node in enumerate(nodes) if (found := _results_by_layer(node))}
+    calls = Counter(nodes[i].op for i in layers)
+    streams = {
+        (kind, j)
+        for i, found in layers.items()
+        for own in found
+        for j, v in enumerate(own)
+        for kind in ((nodes[i].op, types_of(own)) if v in feeding else ())
+    }
+
+    def gradients(op: Op, own: Sequence[Var]) -> list[Var]:
+        kind = op if calls[op] > 1 else types_of(own)  # A lone call goes by those that are like it.
+        return [v for j, v in enumerate(own) if (kind, j) not in streams]
+
+    return {i: [gradients(nodes[i].op, own) for own in found] for i, found in layers.items()}
 
 
 def _origin(node: Node, operands: dict[Atom, _Origin], is_free: bool) -> _Origin:

@@ -6,6 +6,7 @@ from importlib.metadata import version
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("ANFGRAD_VERIFY", "1")  # Run the verifier between passes.
+os.environ["KERAS_BACKEND"] = "jax"
 # Most tests wait for LLVM, which has no say in fusions, buffers or shardings.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "true")
 if version("jaxlib").startswith("0.10."):  # Its older code generator takes half the time.

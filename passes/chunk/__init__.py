@@ -113,7 +113,9 @@ def _chunk_around(
             )
             if saved > whole:
                 cost = _cost(finder, region, loops, size, axis == len(seed.type.shape) - 1)
-                choices.append(((whole, cost), axis, size, region, loops))
+                choices.append(
+                    ((whole + _whole_masks(finder, region), cost), axis, size, region, loops)
+                )
     if not choices:
         return None
     _, axis, size, region, loops = min(choices, key=lambda choice: choice[:2])
@@ -128,6 +130,18 @@ def _chunk_around(
     source = nodes[finder.producer[seed]].source
     record = Chunked(seed.type, axis, math.ceil(region.length / size), source)
     return dataclasses.replace(graph, nodes=ordered), record, [v for _, vs in loops for v in vs]
+
+
+def _whole_masks(finder: RegionFinder, region: Region) -> int:
+    """The bytes of large operands that are cheap to make, but not in slices along this axis."""
+    nodes = finder.graph.nodes
+    read = {
+        x
+        for i, flow in region.flow_of.items()
+        for x, axis in zip(nodes[i].inputs, flow.inputs, strict=True)
+        if axis is not None and x not in region.inner and nbytes(x.type) > finder.limit
+    }
+    return total_bytes(x for x in read if cheap_makers(x, nodes, finder.producer))
 
 
 def _with_own_masks(steps: list[tuple[Node, AxisFlow]], finder: RegionFinder) -> list[Step]:

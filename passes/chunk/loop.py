@@ -142,7 +142,9 @@ class _Slice(Evaluator):
         ]
         op, result = node.op, node.outputs[0].type
         if flow.output is None:
-            if _wide(result) != result.dtype and op.name == "reduce_sum":
+            if op.name == "scatter-add":  # What the table held before must count once.
+                args[0] = jnp.where(self.start == 0, args[0], jnp.zeros_like(args[0]))
+            elif _wide(result) != result.dtype and op.name == "reduce_sum":
                 args = [args[0].astype(np.float32)]
             elif _wide(result) != result.dtype:
                 op = op.with_params(preferred_element_type=np.dtype(np.float32))

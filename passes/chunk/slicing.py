@@ -5,8 +5,8 @@ from collections.abc import Callable
 from anfgrad.ir import ops
 from anfgrad.ir.analysis.axis_flow import CUMULATIVE, AxisFlow, Kind, axis_flows
 from anfgrad.ir.families import ELEMENTWISE, REDUCTIONS
-from anfgrad.ir.graph import Node
-from anfgrad.ir.types import is_distributed
+from anfgrad.ir.graph import Node, types_of
+from anfgrad.ir.types import is_distributed, size
 from anfgrad.passes.chunk.random_bits import can_draw_in_slices
 
 # The parameter that spells out the result's shape.
@@ -25,9 +25,17 @@ _ALONG_ANY_AXIS = (ELEMENTWISE | REDUCTIONS | CUMULATIVE).union(
 _ALONG_SOME_AXES: dict[str, Callable[[Node, AxisFlow], bool]] = {
     "conv_general_dilated": lambda _, flow: flow.inputs[0] is not None,
     "gather": lambda _, flow: flow.inputs[1] is not None,
-    "scatter-add": lambda _, flow: None not in flow.inputs,
+    "scatter-add": lambda node, flow: None not in flow.inputs or _fills_a_small_table(node, flow),
     "random_bits": lambda node, _: can_draw_in_slices(node),
 }
+
+
+def _fills_a_small_table(scatter: Node, flow: AxisFlow) -> bool:
+    """As a position bias's gradient does. Each slice adds a whole table to the sum."""
+    table, _, updates = types_of(scatter.inputs)
+    return (
+        flow.kind is Kind.SUMMED and table.dtype.itemsize >= 4 and 64 * size(table) <= size(updates)
+    )
 
 
 def sliceable_flows(node: Node) -> list[AxisFlow]:

@@ -6,9 +6,10 @@ from anfgrad.ad.custom import identify_rules
 from anfgrad.ad.expand import is_innermost_j
 from anfgrad.ir import ops
 from anfgrad.ir.analysis.cost import Costs
+from anfgrad.ir.analysis.phases import is_jax_backward
 from anfgrad.ir.builder import Builder, map_graphs, memoised
 from anfgrad.ir.graph import Graph
-from anfgrad.passes.outline.layers import share_repeats, unify_calls
+from anfgrad.passes.outline.layers import following_a_gradient, share_repeats, unify_calls
 from anfgrad.passes.outline.slices import merge_slices
 from anfgrad.passes.outline.weights import sink_weight_maps
 
@@ -37,11 +38,13 @@ def settle_custom_rules(graph: Graph) -> Graph:
 def outline(graph: Graph, costs: Costs) -> Graph:
     def transform(graph: Graph, within: Callable[[Graph], Graph], differentiated: bool) -> Graph:
         builder = Builder(share=False)
-        for node in graph.nodes:
+        later = following_a_gradient(graph.nodes)
+        for i, node in enumerate(graph.nodes):
             op = node.op
+            is_an_update = isinstance(op, ops.Cond) and i in later and ops.J not in op.features
             if isinstance(op, ops.Call) and op.mark is None:
                 builder.substitute(node, within(op.graph))
-            elif isinstance(op, ops.Custom):
+            elif isinstance(op, ops.Custom) or (is_an_update and not is_jax_backward(node)):
                 builder.copy(node)
             else:
                 builder.copy(node, map_graphs(op, under_j if isinstance(op, ops.J) else within))

@@ -78,6 +78,17 @@ def share_repeats(graph: Graph, costs: Costs, *, chained_only: bool) -> Graph:
     return builder.finish_like(graph)
 
 
+def following_a_gradient(nodes: Sequence[Node]) -> set[int]:
+    """The positions of each `J` and of JAX's backward passes, and of all that comes of them."""
+    found = {i for _, turn, stop in jax_gradients(nodes) for i in range(turn, stop)}
+    made: set[Atom] = set()
+    for i, node in enumerate(nodes):
+        if i in found or ops.J in node.op.features or not made.isdisjoint(node.inputs):
+            found.add(i)
+            made.update(node.outputs)
+    return found
+
+
 class _Finder:
     def __init__(self, graph: Graph, costs: Costs, chained_only: bool) -> None:
         self.graph, self.costs, self.chained_only = graph, costs, chained_only
@@ -96,14 +107,9 @@ class _Finder:
         Nor does one of JAX's backward passes, whose runs are found from the forward pass's.
         """
         known: dict[Hashable, int] = {}
-        after_gradient: set[Atom] = set()
-        symbols = []
-        backward = {i for _, turn, stop in self.gradients for i in range(turn, stop)}
-        for i, (op, inputs, outputs, _) in enumerate(self.graph.nodes):
-            if ops.J in op.features or i in backward or not after_gradient.isdisjoint(inputs):
-                after_gradient.update(outputs)
-                symbols.append(-1 - i)
-            elif effects.UNPORTABLE in op.features:
+        later, symbols = following_a_gradient(self.graph.nodes), []
+        for i, (op, inputs, _, _) in enumerate(self.graph.nodes):
+            if i in later or effects.UNPORTABLE in op.features:
                 symbols.append(-1 - i)
             else:
                 symbols.append(known.setdefault((op, *[x.type.shape for x in inputs]), len(known)))
@@ -155,7 +161,10 @@ class _Finder:
             seconds < self.shortest_cell and not self.is_long(count, period)
         ):
             return []
-        if self.chained_only and not _feeds(first, nodes[start + period : start + 2 * period]):
+        copies = [
+            nodes[at : at + period] for at in range(start, start + min(count, 3) * period, period)
+        ]
+        if self.chained_only and not _is_a_chain(copies):
             return []
         return self.copies(start, period, count)
 
@@ -221,11 +230,16 @@ def _alignment(repeat: Repeat, crossing: np.ndarray) -> tuple[int, int]:
     return start + offset, (stop - start - offset) // period
 
 
-def _feeds(first: Sequence[Node], second: Sequence[Node]) -> bool:
-    made = {output for node in first for output in node.outputs}
-    passed = [atom for node in second for atom in node.inputs if atom in made]
-    largest = max((size(output.type) for output in made), default=0)
-    return any(size(atom.type) > 1 or largest == 1 for atom in passed)
+def _is_a_chain(copies: Sequence[Sequence[Node]]) -> bool:
+    """Whether the first feeds the last. In a `tree.map`, a copy can only feed the next."""
+    reached: set[Atom] = {output for node in copies[0] for output in node.outputs}
+    least = min(2, max((size(x.type) for x in reached), default=0))
+    for copy in copies[1:]:
+        given, reached = {x for x in reached if size(x.type) >= least}, set()
+        for node in copy:
+            if not (given.isdisjoint(node.inputs) and reached.isdisjoint(node.inputs)):
+                reached.update(node.outputs)
+    return bool(reached)
 
 
 def _reuses_weights(calls: Sequence[Node]) -> bool:

@@ -5,20 +5,26 @@ from collections.abc import Iterable, Mapping, Sequence
 from anfgrad.ir import ops
 from anfgrad.ir.graph import Atom, Graph, Node, Var
 from anfgrad.ir.types import nbytes, size
+from anfgrad.passes.stacks.nodes import is_stack
 
 
 def held_by_a_join(later: Sequence[Node], gradients: Iterable[Atom]) -> set[Atom]:
     """Those that no update can consume until the others exist, as under global-norm clipping."""
     origin: dict[Atom, Atom | None] = {x: x for x in gradients}  # None stands for several.
-    held = set()
+    held: set[Atom] = set()
+    rows: dict[Atom, list[Atom]] = {}
     for node in later:
+        if is_stack(node) and not origin.keys().isdisjoint(node.inputs):  # Its rows stay apart.
+            origin[whole := node.outputs[0]] = whole
+            rows[whole] = [g for x in node.inputs if (g := origin.get(x))]
+            continue
         found = {origin[x] for x in node.inputs if x in origin}
         if len(found) > 1:
             pairs = ((x, origin.get(x)) for x in node.inputs)
             held |= {g for x, g in pairs if g is not None and size(x.type) >= size(g.type)}
         if found:
             origin.update(dict.fromkeys(node.outputs, found.pop() if len(found) == 1 else None))
-    return held
+    return held.union(*(rows.get(whole, ()) for whole in held))
 
 
 def waiting_bytes(calls: Sequence[Node], is_held: Mapping[Var, bool]) -> list[int]:

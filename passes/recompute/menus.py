@@ -71,7 +71,9 @@ class Menus:
     ) -> list[Estimate]:
         found: dict[tuple[object, ...], Estimate] = {}
         for size in sorted(chunk_sizes):  # Of the sizes that make no difference, the least stays.
-            for estimate in self._at_size(piece, is_last, size, aim):
+            # A segment that needs the thinner of two sizes of slice has no room to keep much.
+            is_thin = len(chunk_sizes) > 2 and size == min(chunk_sizes)
+            for estimate in self._at_size(piece, is_last, size, Aim.SMALLEST if is_thin else aim):
                 found.setdefault((*estimate.choice[:2], *estimate[1:]), estimate)
         return list(found.values())
 

@@ -17,7 +17,7 @@ from anfgrad.ad.kgraph import Joint
 from anfgrad.ir import ops
 from anfgrad.ir.analysis.cost import Costs
 from anfgrad.ir.analysis.fusion import is_free
-from anfgrad.ir.families import EXTREMES, REDUCTIONS
+from anfgrad.ir.families import REDUCTIONS, SELECTIONS, VIEWS
 from anfgrad.ir.graph import Atom, Var, free_vars
 from anfgrad.ir.types import TOKEN, nbytes
 
@@ -75,11 +75,22 @@ def _seconds_to_export(joint: Joint, costs: Costs, *, stacked: bool) -> dict[Ato
     }
 
 
+def _compared(joint: Joint) -> set[Atom]:
+    """The values that either pass tests for equality, as they are or rearranged."""
+    found: set[Atom] = set()
+    for node in reversed((*joint.forward, *joint.backward)):
+        rearranges = node.op.name in VIEWS or node.op.name == "gather"
+        if node.op.name == "eq" or (rearranges and not found.isdisjoint(node.outputs)):
+            found.update(node.inputs)
+    return found
+
+
 def _min_cut(joint: Joint, costs: Costs, price: float, loop: ops.Scan | None) -> list[int]:
     first_value = 2 + len(joint.forward)
     vertex: dict[Atom, int] = {}
     made_at: dict[Atom, int] = {}
     read_backward = dict.fromkeys(free_vars(joint.backward, joint.gradients))
+    compared = _compared(joint)
     edges: list[tuple[int, int, float]] = []
 
     to_keep: dict[Atom, float] = {}
@@ -110,7 +121,7 @@ def _min_cut(joint: Joint, costs: Costs, price: float, loop: ops.Scan | None) ->
             edges.append((_SOURCE, at, seconds))
         edges += [(vertex[var], at, np.inf) for var in set(variables) if var in vertex]
         # A recomputed `x` may differ in its last bit, so its maximum must be recomputed with it.
-        if node.op.name in EXTREMES and node.outputs[0] in read_backward:
+        if node.op.name in SELECTIONS and node.outputs[0] in compared:
             edges += [(at, made_at[var], np.inf) for var in variables if var in made_at]
         made_at.update(dict.fromkeys(node.outputs, at))
         for output in node.outputs:

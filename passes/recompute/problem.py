@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from anfgrad.ir import ops
 from anfgrad.ir.graph import Node
+from anfgrad.ir.types import nbytes
 from anfgrad.passes.recompute.chain import Option, peak_of, seconds_of
 from anfgrad.passes.recompute.menus import Aim, Choice, largest_value
 from anfgrad.passes.recompute.scratch import ScratchFactors
@@ -72,6 +73,9 @@ class Problem:
         target = segmentations[0].menus.costs.target
         self.default, self.least = target.chunk_bytes, target.smallest_chunk_bytes
         self.largest = largest_value(self.graph.nodes)
+        # No plan slices these. A thicker slice than they are would set the floor.
+        passed = segmentations[-1].liveness.crossing()[list(segmentations[-1].cuts)]
+        self.widest = max([*passed, *(nbytes(x.type) for x in self.graph.params)])
 
     def solve(self, allowance: Allowance, lanes: int) -> tuple[Sequence[Node], Plan]:
         (limit, factors), whole = allowance, (self.default,)
@@ -83,7 +87,8 @@ class Problem:
         within = functools.partial(self._fastest, MOST_FLOPS * sum(x.flops for x in fastest))
         # The smallest plans have one size of slice. Segments that chose their own would fill the
         # limit by the model, which leaves out kernels' scratch space.
-        thinnest = self._chunk_sizes(self._least_peak(_Menus(whole, aim, ScratchFactors())) / 3)[:1]
+        unsliced = self._least_peak(_Menus(whole, aim, ScratchFactors()))
+        thinnest = self._chunk_sizes(min(unsliced / 3, self.widest / 2 / min(CHUNK_SHARES)))[:1]
         thin, usual = (
             _Menus(thinnest, Aim.SMALLEST, factors),
             _Menus(self._chunk_sizes(limit), aim, factors),

@@ -15,7 +15,18 @@ import optax
 import pytest
 
 from benchmarks import all as everything
-from benchmarks import control_flow, depth, measure, memory, parallel, passes, sink, state, steps
+from benchmarks import (
+    control_flow,
+    depth,
+    measure,
+    memory,
+    parallel,
+    passes,
+    recipes,
+    sink,
+    state,
+    steps,
+)
 from benchmarks.command import Case, markdown, same_loss
 from benchmarks.measure import MIB, Measurement, fresh_process
 from benchmarks.variants import JAX_VARIANTS, JaxTrainer, anfgrad_trainer, jax_step, jax_trainer
@@ -364,6 +375,17 @@ def test_a_step_on_a_mesh_trains_like_the_one_sharded_by_hand(strategy):
     assert_same_training(measured.values())
     assert all(row["sent MiB"] > 0 for row in measured.values())
     assert (measured["anfgrad"]["share of state"] == 1) == (strategy == "data")
+
+
+def test_recipes_train_as_under_jit_with_and_without_budgets(run):
+    results = run(
+        recipes, "accumulate+if_finite --set layers=2 --set length=16 --set vocab=64 --rounds 1"
+    )
+    verdicts = {row["quantity"]: row["met"] for row in results["targets"]}
+    losses = [met for quantity, met in verdicts.items() if "third loss" in quantity]
+    assert losses == [True] * 3
+    plans = {row["variant"]: row["working MiB"] for row in results["plans"]}
+    assert plans["refused"] == plans["min"] <= plans["tight"] <= 1.25 * plans["min"]
 
 
 def test_one_run_writes_every_table_and_carries_on_after_a_failure(tmp_path, monkeypatch):

@@ -2,6 +2,7 @@
 
 import gc
 import inspect
+import itertools
 import weakref
 
 import jax
@@ -186,9 +187,32 @@ def test_scopes_and_transforms_are_told_apart():
             return lax.sin(x)
 
     first, *_, last = (e.source_info.name_stack for e in equations(jax.grad(loss), X[0]))
-    assert jax_compat.is_transposed(last) and not jax_compat.is_transposed(first)
+    assert (jax_compat.is_transposed(first), jax_compat.is_transposed(last)) == (False, True)
     found, rest = jax_compat.take_scopes(first, {"ours"})
     assert (found, str(rest)) == (["ours"], "jvp(transpose)")
+
+
+def test_only_the_outermost_derivative_counts():
+    def passes(fn):
+        stacks = (eqn.source_info.name_stack for eqn in jax.make_jaxpr(fn)(1.0).eqns)
+        return [key for key, _ in itertools.groupby(map(jax_compat.is_transposed, stacks))]
+
+    assert passes(lax.sin) == [None]
+    assert passes(jax.grad(jax.grad(lambda x: lax.sin(x * x)))) == [False, True]
+
+
+@pytest.mark.parametrize("prevent_cse", [False, True])
+def test_a_differentiated_checkpoint_has_its_barrier_and_names_what_it_repeats(prevent_cse):
+    slope = jax.grad(jax.checkpoint(lax.sin, prevent_cse=prevent_cse))
+    (eqn,) = (
+        eqn
+        for eqn in jax.make_jaxpr(slope)(1.0).eqns
+        if eqn.primitive.name == jax_compat.CHECKPOINT
+    )
+    has_barrier = "optimization_barrier" in jax.jit(slope).lower(1.0).as_text()
+    assert set(jax_compat.barred_operands(eqn.params, len(eqn.invars))) == {has_barrier}
+    inner = jax_compat.opened(eqn.params["jaxpr"])[0].eqns
+    assert [jax_compat.is_rematerialised(x.source_info.name_stack) for x in inner] == [True, False]
 
 
 def test_random_bits_are_a_hash_of_the_key_and_the_position():

@@ -15,7 +15,7 @@ def held_by_a_join(later: Sequence[Node], gradients: Iterable[Atom]) -> set[Atom
     rows: dict[Atom, list[Atom]] = {}
     for node in later:
         if is_stack(node) and not origin.keys().isdisjoint(node.inputs):  # Its rows stay apart.
-            origin[whole := node.outputs[0]] = whole
+            whole = origin[node.outputs[0]] = node.outputs[0]
             rows[whole] = [g for x in node.inputs if (g := origin.get(x))]
             continue
         found = {origin[x] for x in node.inputs if x in origin}

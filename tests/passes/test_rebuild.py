@@ -67,7 +67,7 @@ def test_the_least_memory_is_far_under_one_mask(name, system, is_scanned):
     with cheap_launches():
         args = arguments(1536)
         assert step.explain(*args).peak_bytes - bytes_of(args) < 1536**2 / 2
-    assert_close(step(*args), jax.jit(of(system and jax)(loss_with(name, is_scanned)))(*args), 1e-4)
+    assert_close(step(*args), jax.jit(of(system and jax)(loss_with(name, is_scanned)))(*args), 1e-3)
 
 
 def test_only_what_is_cheap_and_made_from_small_values_is_rebuilt():

@@ -264,7 +264,15 @@ def _convolution(a, b, at, rng, dtype=np.float32):
 
 @operation
 def _convolution_in_loop(a, b, at, rng):
-    return lax.map(lambda x: _convolution(x, x, at, rng), jnp.stack([a, b])).mean(0)
+    seed = rng.getstate()
+
+    def convolved(x):
+        rng.setstate(seed)
+        return _convolution(x, x, at, rng)
+
+    if at.is_reference:  # In a loop, JAX 0.10 gets the image's gradient wrong for some layouts.
+        return (convolved(a) + convolved(b)) / 2
+    return lax.map(convolved, jnp.stack([a, b])).mean(0)
 
 
 @operation

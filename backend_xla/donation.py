@@ -8,6 +8,7 @@ from anfgrad.backend_xla.partition import Part
 from anfgrad.backend_xla.placement import Placement
 from anfgrad.ir import ops
 from anfgrad.ir.analysis.successors import successors
+from anfgrad.ir.families import IN_PLACE
 from anfgrad.ir.graph import Atom, Graph, last_reads, selected
 from anfgrad.ir.target import Target
 from anfgrad.ir.types import TOKEN
@@ -93,8 +94,8 @@ def _written_in_part(graph: Graph) -> dict[int, int]:
     """The position of each output that is a parameter with some slices replaced, and that one's."""
     origin: dict[Atom, int] = {param: i for i, param in enumerate(graph.params)}
     for node in graph.nodes:
-        pairs = {0: 0} if node.op.name == "dynamic_update_slice" else {}
-        if isinstance(node.op, ops.Call) and "dynamic_update_slice" in node.op.features:
+        pairs = {0: 0} if node.op.name in IN_PLACE else {}
+        if isinstance(node.op, ops.Call) and not IN_PLACE.isdisjoint(node.op.features):
             pairs = _written_in_part(node.op.graph)
         elif isinstance(node.op, ops.Fence):
             pairs = {i: i for i in range(len(node.inputs))}

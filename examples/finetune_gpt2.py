@@ -91,7 +91,7 @@ def main(argv: list[str] | None = None) -> None:
     step, peak = training.compile_within(options.memory_budget, our_step, *args)
     jax_peak = jax_peak_bytes(training.training_step(model, optimizer, jax.value_and_grad), *args)
     print(f"Peak memory under jax.jit: {training.mebibytes(jax_peak)}")
-    print(f"Peak memory under anfgrad: {training.mebibytes(peak)} ({jax_peak / peak:.1f}x less)")
+    print(f"Peak memory under anfgrad: {training.mebibytes(peak)} ({peak / jax_peak:.0%} of that)")
 
     weights = training.train(model, step, weights, state, corpus, options.steps)
     folder.save_with(weights, options.output)

@@ -126,6 +126,9 @@ EXTREMES = frozenset({"reduce_max", "reduce_min"})
 # So do these under JAX's own rules.
 SELECTIONS = EXTREMES | {"max", "min", "scatter-max", "scatter-min", "cummax", "cummin"}
 
+# The result takes the buffer of the first operand, if nothing else needs that.
+IN_PLACE = frozenset({"dynamic_update_slice", "scatter", "scatter-add"})
+
 BARRIERS = frozenset({ops.Fence, "optimization_barrier"})
 
 

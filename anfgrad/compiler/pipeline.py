@@ -48,6 +48,7 @@ from anfgrad.passes.simplify import REWRITES, simplify
 from anfgrad.passes.softmax import join_softmaxes
 from anfgrad.passes.stacks.in_place import with_rows_in_place
 from anfgrad.passes.stacks.unroll import unroll_layers
+from anfgrad.passes.tied import scatter_into_sums
 
 
 @dataclass(frozen=True)
@@ -254,6 +255,7 @@ OPT_B = Group[Optimised, Config](
 GROUP = Group[Optimised, Config](
     "group",
     {
+        "tied": lambda s, _: in_loops_too(scatter_into_sums, s.graph),
         "narrow_results": lambda s, _: in_loops_too(narrow_results, s.graph),
         "updates": lambda s, _: in_loops_too(group_updates, s.graph),
         "specialise": lambda s, _: specialise_constants(s.graph),

@@ -12,12 +12,10 @@ from typing import NamedTuple
 from anfgrad.ir import ops
 from anfgrad.ir.analysis.cost import matmul_flops, total_bytes
 from anfgrad.ir.analysis.fusion import materialised
+from anfgrad.ir.families import IN_PLACE
 from anfgrad.ir.graph import Atom, Graph, Node, Var
 from anfgrad.ir.target import Target
 from anfgrad.ir.types import nbytes, size
-
-# The result takes the buffer of the first operand, if nothing else needs that.
-_IN_PLACE = ("scatter", "dynamic_update_slice")
 
 
 class Buffer(NamedTuple):
@@ -53,7 +51,7 @@ class MemoryModel:
                 else:  # It is fused into its readers, so its operands must last until they run.
                     read_at = max(read_at, last_read.get(output, i))
             for j, atom in enumerate(node.inputs):
-                is_overwritten = j == 0 and node.op.name.startswith(_IN_PLACE)
+                is_overwritten = j == 0 and node.op.name in IN_PLACE
                 last_read[atom] = max(read_at - is_overwritten, last_read.get(atom, 0))
         return found
 

@@ -1,5 +1,7 @@
 """Each layer's update is compiled once, whatever stands between its gradient and the optimizer."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -7,8 +9,8 @@ import pytest
 from jax import lax
 
 import anfgrad as ag
-from tests.support.budgets import layers, normal, rows, stack
-from tests.support.layers import assert_close, cheap_launches, final_graph, launches
+from tests.support.budgets import bytes_of, layer, layers, rows, stack
+from tests.support.layers import assert_close, cheap_launches, final_graph, launches, normal
 
 MOMENTUM = optax.sgd(0.1, momentum=0.9)
 CLIPPED = optax.chain(optax.clip_by_global_norm(0.1), MOMENTUM)
@@ -100,3 +102,22 @@ def test_an_update_that_is_not_due_stays_behind_a_branch():
     ]
     assert len(updates) == 8
     assert all([node.op.name for node in each.nodes] == ["Cond"] for each in updates)
+
+
+@pytest.mark.parametrize("system", [ag, jax])
+def test_a_tied_embedding_s_gradient_takes_one_table(system):
+    def step(system, params, tokens):
+        def loss(params):
+            table, weights = params
+            x = functools.reduce(lambda x, w: layer(w, x), weights, table[tokens])
+            return jnp.sin(x @ table.T).mean()
+
+        return jax.tree.map(jnp.subtract, params, system.grad(loss)(params))
+
+    made = lambda: ((normal(0, 4096, 8), layers(8)), jnp.array([3, 3, 7]))
+    compiled = ag.compile(functools.partial(step, system), donate_argnums=0, memory_budget="1GiB")
+    with cheap_launches():
+        report = compiled.explain(*made())
+    assert len(report.launches) > 16
+    assert report.peak_bytes - bytes_of(made()) < 1.9 * made()[0][0].nbytes
+    assert_close(compiled(*made()), step(jax, *made()))

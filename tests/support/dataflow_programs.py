@@ -97,7 +97,7 @@ class Program:
             )
         own, shared = params
         bias = own["b"][0] if self.is_scanned else own[0]["b"]
-        earlier = [batch["x"] + bias]
+        earlier = [batch["x"] + bias + 0.3 * shared["down"].at[batch["ids"]].get(mode="clip")]
         types = getattr(jnp, self.narrow), getattr(jnp, self.float8)
         mask = (np.arange(2 * WIDTH) <= batch["ids"][..., None]) * (1 + jnp.tile(bias, 2) / 4)
 
@@ -205,9 +205,10 @@ def random_program(seed, on_mesh=False):
         mark=rng.choice(["none", "none", "none", *MARKS]),
         optimizer=rng.choice(list(OPTIMIZERS)),
         donates=rng.random() < 0.5,
-        budget=rng.choice([None] * 9 + ["min", "min", 0.85]),
+        budget=rng.choice([None] * (2 if is_scanned else 9) + ["min", "min", 0.85]),
         is_accelerator=is_accelerator,
-        traits=_random_traits(rng, is_accelerator),
+        traits=_random_traits(rng, is_accelerator)
+        | ({"launch_seconds": 1e-12} if is_scanned else {}),
         strategy=rng.choice(STRATEGIES) if on_mesh else (),
         by_jax=by_jax,
         is_scanned=is_scanned,

@@ -89,13 +89,17 @@ def cheap_makers(value: Atom, nodes: Sequence[Node], position: Mapping[Atom, int
 
 
 def _taken_inside(graph: Graph, recipes: Mapping[Atom, _Recipe]) -> dict[Op, set[int]]:
-    """The operands that each call, branch or loop makes for itself. Equal layers stay equal."""
+    """The operands that each node with graphs makes for itself. Equal layers stay equal."""
     taken: dict[Op, set[int]] = {}
     for node in graph.nodes if recipes else ():
         if isinstance(op := node.op, ops.Call | ops.Cond | ops.Scan | ops.While):
             _, constants = op.split_index(range(len(node.inputs))[: getattr(op, "consts", None)])
-            positions = {i for i in constants if node.inputs[i] in recipes}
-            taken[op] = taken.get(op, positions) & positions
+        elif isinstance(op, ops.J):
+            constants = [i for i in range(len(op.graph.params)) if i not in op.wrt]
+        else:
+            continue
+        positions = {i for i in constants if node.inputs[i] in recipes}
+        taken[op] = taken.get(op, positions) & positions
     return taken
 
 
@@ -122,4 +126,7 @@ def _making_its_own(
     op = op.with_graphs(list(map(making, op.graphs)))
     if isinstance(op, ops.Scan | ops.While):
         op = dataclasses.replace(op, consts=op.consts + len(small) - len(made))
+    elif isinstance(op, ops.J):
+        wrt = tuple(len(small) + i - sum(j < i for j in made) for i in op.wrt)
+        op = dataclasses.replace(op, wrt=wrt)
     return op, [*index, *small, *(x for i, x in enumerate(operands) if i not in made)]

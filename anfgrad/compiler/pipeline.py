@@ -1,37 +1,21 @@
-"""The pipeline: every pass, in named groups, in the order in which they run."""
+"""The passes on a whole step, in named groups, in the order in which they run."""
 
 import math
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, Self
 
 from anfgrad.ad.differentiator import Differentiator
 from anfgrad.ad.expand import expand_innermost
-from anfgrad.backend_xla.boundary import Boundary
-from anfgrad.backend_xla.donation import with_donations
-from anfgrad.backend_xla.joining import bundled, keeps_device_busy, with_followers_joined
-from anfgrad.backend_xla.partition import Body, is_worth_repeating, split, whole
-from anfgrad.backend_xla.placement import Placement
-from anfgrad.backend_xla.rewrites.cpu_convolutions import with_fast_convolutions
 from anfgrad.backend_xla.rewrites.cpu_padding import without_negative_padding
-from anfgrad.backend_xla.rewrites.cpu_products import with_fast_products
-from anfgrad.backend_xla.rewrites.fences import (
-    fence_in_sequence,
-    fence_long_chains,
-    without_entry_fence,
-)
-from anfgrad.backend_xla.rewrites.results import with_own_results
-from anfgrad.compiler.stages import Group, Optimised, Partitioned, run
-from anfgrad.ir import effects, ops
+from anfgrad.compiler.stages import Group, Optimised, run
+from anfgrad.ir import ops
 from anfgrad.ir.analysis.cost import Costs
-from anfgrad.ir.graph import Graph, Node, types_of
+from anfgrad.ir.graph import Graph
 from anfgrad.ir.target import Target
-from anfgrad.ir.types import TOKEN
 from anfgrad.passes.chunk import chunk
 from anfgrad.passes.closures import lift_closures
-from anfgrad.passes.finalise import finalise, validate
+from anfgrad.passes.finalise import finalise
 from anfgrad.passes.group import group_updates, in_loops_too, open_lone_calls
-from anfgrad.passes.host_loops import with_host_loops
 from anfgrad.passes.interfaces import prune, specialise_constants
 from anfgrad.passes.narrow import narrow_results
 from anfgrad.passes.outline import outline, settle_custom_rules
@@ -46,7 +30,6 @@ from anfgrad.passes.recompute.planner import Planner
 from anfgrad.passes.recompute.problem import CHUNK_SHARES, UNLIMITED, Allowance
 from anfgrad.passes.simplify import REWRITES, simplify
 from anfgrad.passes.softmax import join_softmaxes
-from anfgrad.passes.stacks.in_place import with_rows_in_place
 from anfgrad.passes.stacks.unroll import unroll_layers
 from anfgrad.passes.tied import scatter_into_sums
 
@@ -67,14 +50,6 @@ class Config:
         costs, fences_cells = Costs(target), target.needs_strict_fences
         differentiator = Differentiator(ResidualChooser(costs), REWRITES, fences_cells=fences_cells)
         return cls(target, costs, Planner(differentiator, costs), **settings)
-
-
-@dataclass(frozen=True)
-class BackendConfig:
-    target: Target
-    costs: Costs
-    boundary: Boundary
-    has_budget: bool
 
 
 def _plan(step: Optimised, c: Config) -> Optimised:
@@ -124,95 +99,6 @@ def _distribute(step: Optimised, c: Config) -> Optimised:
 def _whole_windows(step: Optimised, c: Config) -> Graph:
     plan = c.sharding_plan
     return step.graph if plan is None else with_whole_windows(step.graph, plan.strategy.mesh)
-
-
-def _fence_long_chains(step: Optimised, c: BackendConfig) -> Optimised:
-    graph, shardings = fence_long_chains(step.graph, c.target), dict(step.shardings)
-    for node in (node for node in graph.nodes if isinstance(node.op, ops.Fence)):
-        pairs = zip(node.inputs, node.outputs, strict=True)
-        shardings |= {y: shardings[x] for x, y in pairs if x in shardings and y not in shardings}
-    return replace(step, graph=graph, shardings=shardings)
-
-
-def _own_results(step: Optimised, c: BackendConfig) -> Optimised:
-    graph = with_own_results(step.graph, c.boundary)
-    old = (atom for atom in step.graph.outputs if atom.type is not TOKEN)
-    copies = {y: step.shardings[x] for x, y in zip(old, graph.outputs) if x in step.shardings}
-    return replace(step, graph=graph, shardings={**step.shardings, **copies})
-
-
-def _host_loops(step: Optimised, c: BackendConfig) -> Graph:
-    graph = step.graph
-    if ops.Scan not in graph.features or not _may_repeat(
-        graph, Placement.of(graph, c.boundary, step.shardings)
-    ):
-        return graph
-    is_launched = partial(is_worth_repeating, costs=c.costs, has_budget=c.has_budget)
-    return with_host_loops(graph, is_launched, c.boundary.donated_params(graph))
-
-
-def _rows_in_place(step: Optimised, c: BackendConfig) -> Graph:
-    if not Placement.of(step.graph, c.boundary, step.shardings).is_on_one_device:
-        return step.graph
-    return with_rows_in_place(step.graph, c.boundary.donated_params(step.graph))
-
-
-def _may_repeat(graph: Graph, placement: Placement) -> bool:
-    """The values within a loop have no shardings, which launches on a mesh would need."""
-    return (
-        placement.is_on_one_device
-        and placement.may_split
-        and effects.UNPORTABLE not in graph.features
-    )
-
-
-def _split(step: Partitioned, c: BackendConfig) -> Partitioned:
-    def body_of(node: Node) -> Body | None:
-        if not (
-            _may_repeat(step.step, step.placement)
-            and is_worth_repeating(node, c.costs, c.has_budget)
-        ):
-            return None
-        op = node.op
-        assert isinstance(op, ops.Scan)
-        consts, carries, _ = op.split_inputs(op.graph.params)
-        trip = op.graph.with_params([*carries, *consts])
-        boundary = c.boundary.of_a_trip(trip, types_of(node.outputs), step.placement.default)
-        done = partition(Optimised(trip), replace(c, boundary=boundary))
-        return Body(done.step, done.parts, op.length) if len(done.parts) > 1 else None
-
-    if not step.placement.may_split:
-        return step.with_parts(whole(step.step))
-    return step.with_parts(split(step.step, c.costs, c.has_budget, body_of))
-
-
-def _drop_entry_fences(step: Partitioned, c: BackendConfig) -> Partitioned:
-    applies = len(step.parts) > 1 and not c.target.needs_strict_fences
-    return step.map_parts(lambda graph, _: without_entry_fence(graph)) if applies else step
-
-
-def _join(step: Partitioned, c: BackendConfig) -> Partitioned:
-    # Joining would hide the shardings between two parts. Under a scheduler that ignores memory, as
-    # the CPU's does, it would also hold more at once.
-    if step.placement.is_planned or (c.has_budget and c.target.needs_strict_fences):
-        return step
-    may_copy = c.target.launches_overlap_work
-    return step.with_parts(with_followers_joined(step.parts, step.step.outputs, may_copy=may_copy))
-
-
-def _bundle(step: Partitioned, c: BackendConfig) -> Partitioned:
-    """If the host cannot launch the parts fast enough, even in bundles, the step is one launch."""
-    if not c.target.launches_overlap_work or keeps_device_busy(step.parts, c.costs):
-        return step
-    parts = None
-    if not step.placement.is_planned:
-        parts = bundled(step.parts, step.step.outputs, c.costs, fenced=c.has_budget)
-    return step.with_parts(parts or whole(step.step))
-
-
-def _donate(step: Partitioned, c: BackendConfig) -> Partitioned:
-    donated = c.boundary.donated
-    return step.with_parts(with_donations(step.parts, step.step, donated, step.placement, c.target))
 
 
 # Each pass takes the step so far, `s`, and its config, `c`.
@@ -283,42 +169,6 @@ PARALLEL = Group[Optimised, Config](
         "clamp_starts": lambda s, c: with_clamped_starts(s.graph) if c.sharding_plan else s,
     },
 )
-# The first passes of `partition` still see one graph.
-BEFORE_SPLIT = Group[Optimised, BackendConfig](
-    "partition",
-    {
-        "fence_long_chains": _fence_long_chains,
-        "rows_in_place": _rows_in_place,
-        "host_loops": _host_loops,
-        "own_results": _own_results,
-    },
-)
-PARTITION = Group[Partitioned, BackendConfig](
-    "partition",
-    {
-        "split": _split,
-        "drop_entry_fences": _drop_entry_fences,
-        "join": _join,
-        "bundle": _bundle,
-        "donate": _donate,
-    },
-)
-STRICT_FENCES = Group[Partitioned, BackendConfig](
-    "lower",
-    {"fence_in_sequence": lambda s, _: s.map_parts(lambda graph, _: fence_in_sequence(graph))},
-    when=lambda c: c.target.needs_strict_fences,
-)
-CPU_FORMS = Group[Partitioned, BackendConfig](
-    "lower",
-    {
-        "cpu_products": lambda s, c: s.map_parts(partial(with_fast_products, target=c.target)),
-        "cpu_convolutions": lambda s, c: s.map_parts(
-            partial(with_fast_convolutions, target=c.target)
-        ),
-    },
-    when=lambda c: c.target.needs_cpu_forms,
-)
-VALIDATE = Group[Partitioned, BackendConfig]("validate", {"verify": lambda s, _: validate(s.graph)})
 
 
 def prepare(graph: Graph, config: Config) -> Optimised:
@@ -343,11 +193,3 @@ def finish(differentiated: Optimised, config: Config) -> Optimised:
 
 def optimise(prepared: Optimised, config: Config) -> Optimised:
     return finish(differentiate(prepared, config), config)
-
-
-def partition(optimised: Optimised, config: BackendConfig) -> Partitioned:
-    """The graphs that XLA is given."""
-    step = run([BEFORE_SPLIT], optimised, config)
-    placement = Placement.of(step.graph, config.boundary, step.shardings)
-    unsplit = Partitioned(step.graph, step.stages, step.graph, placement)
-    return run([PARTITION, STRICT_FENCES, CPU_FORMS, VALIDATE], unsplit, config)

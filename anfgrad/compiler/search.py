@@ -15,14 +15,8 @@ from anfgrad.backend_xla.executables import ExecutableCache
 from anfgrad.backend_xla.shardings import device_count
 from anfgrad.backend_xla.targets import target_of
 from anfgrad.compiler.budget import Budget, show_bytes
-from anfgrad.compiler.pipeline import (
-    BackendConfig,
-    Config,
-    differentiate,
-    finish,
-    partition,
-    prepare,
-)
+from anfgrad.compiler.partitioning import BackendConfig, partition
+from anfgrad.compiler.pipeline import Config, differentiate, finish, prepare
 from anfgrad.compiler.program import Program
 from anfgrad.compiler.room import Room, room_as_placed
 from anfgrad.compiler.stages import Optimised, Stage

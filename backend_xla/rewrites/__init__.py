@@ -1,1 +1,1 @@
-"""Rewrites for XLA's sake, which change no value. `compiler/pipeline.py` lists them."""
+"""Rewrites for XLA's sake, which change no value. `compiler/partitioning.py` lists them."""

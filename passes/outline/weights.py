@@ -31,7 +31,7 @@ def sink_weight_maps(graph: Graph) -> Graph:
         i
         for leaf in _mapped_leaves(graph)
         for i in leaf
-        if all(reads[v] <= _MOST_READERS for v in nodes[i].outputs)
+        if all(0 < reads[v] <= _MOST_READERS for v in nodes[i].outputs)
     }
     if not sunk:
         return graph

@@ -4,7 +4,7 @@ import enum
 import functools
 import itertools
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple, Protocol
 
 from anfgrad.ad.differentiator import Differentiator
@@ -63,6 +63,9 @@ class Menus:
     def __init__(self, differentiator: Differentiator, costs: Costs) -> None:
         self.differentiator, self.costs = differentiator, costs
         self._memory = MemoryModel(costs.target)
+        # Stands for a piece where its graphs must not be kept alive.
+        numbers = itertools.count()
+        self.number: Callable[[Piece], int] = functools.cache(lambda _: next(numbers))
         self._cuts = functools.cache(self._all_cuts)
         self._at_size = functools.cache(self._estimates_at_size)
 

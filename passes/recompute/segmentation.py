@@ -64,16 +64,14 @@ class Segmentation(abc.ABC):
         entering: float,
         factors: ScratchFactors,
     ) -> Segment:
-        call, menu = self.calls[i], []
+        call, number, menu = self.calls[i], self.menus.number(self.pieces[i]), []
         own = {j: x for j, x in enumerate(call.inputs) if x in keepers and keepers[x][0] == i}
         for e in estimates:
             # An input that a later segment may keep is charged here, whichever option is taken.
             inputs = {x for j, x in own.items() if j in e.kept_inputs or keepers[x][-1] > i}
             kept = e.kept + total_bytes(inputs)
-            expected = Expectation(
-                self.pieces[i], e.choice, e.working - e.kept, e.kept, e.cotangents
-            )
-            scratch = expected.scratch * factors.of(self.pieces[i], e.choice)
+            expected = Expectation(number, e.choice, e.working - e.kept, e.kept, e.cotangents)
+            scratch = expected.scratch * factors.of(number, e.choice)
             peak = max(kept, entering + e.kept + scratch) + self.waiting[i]
             menu.append(Option(i, i + 1, kept, peak, e.seconds, e.flops, e.choice, (), expected))
         return Segment(menu, entering, *self.menus.costs.of_node(call))

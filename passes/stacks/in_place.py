@@ -40,6 +40,9 @@ def with_rows_in_place(graph: Graph, donated: Container[Atom]) -> Graph:
             latest[buffer] = apply(builder, zeros, [], node.source, strong(buffer.type))
         return latest.get(buffer) or builder.read([buffer])[0]
 
+    def in_buffer(row: _Row | None) -> _Row | None:
+        return row and row._replace(whole=buffer_of.get(row.whole, row.whole))
+
     for node in graph.nodes:
         if isinstance(node.op, ops.Fence) and not read.keys().isdisjoint(node.inputs):
             pairs = list(zip(node.inputs, node.outputs, strict=True))
@@ -55,11 +58,8 @@ def with_rows_in_place(graph: Graph, donated: Container[Atom]) -> Graph:
         elif node.outputs and node.outputs[0] in buffer_of:
             builder.replace(node.outputs, [latest[buffer_of[node.outputs[0]]]])
         elif isinstance(node.op, ops.Call):
-            sources = list(map(read.get, node.inputs))
-            targets = [
-                row and row._replace(whole=buffer_of[row.whole])
-                for row in map(written.get, node.outputs)
-            ]
+            sources = [in_buffer(read.get(x)) for x in node.inputs]
+            targets = [in_buffer(written.get(v)) for v in node.outputs]
             if not any(sources) and not any(targets):
                 builder.copy(node)
                 continue

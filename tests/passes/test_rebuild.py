@@ -1,5 +1,8 @@
 """A mask that is made once for all layers sets no floor under a budget."""
 
+import functools
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -68,6 +71,17 @@ def test_the_least_memory_is_far_under_one_mask(name, system, is_scanned):
         args = arguments(1536)
         assert step.explain(*args).peak_bytes - bytes_of(args) < 1536**2 / 2
     assert_close(step(*args), jax.jit(of(system and jax)(loss_with(name, is_scanned)))(*args), 1e-3)
+
+
+def test_a_mask_that_is_made_ahead_of_the_gradient():
+    def step(system, params, x, ids):
+        bias = BIASES["documents"](ids, None)
+        with mock.patch.dict(BIASES, given=lambda *_: bias):
+            return system.grad(lambda x, params: loss_with("given")(params, x, ids), 1)(x, params)
+
+    compiled, args = ag.compile(functools.partial(step, ag), memory_budget="min"), arguments(1536)
+    assert compiled.explain(*args).peak_bytes - bytes_of(args) < 1536**2 / 2
+    assert_close(compiled(*args), jax.jit(functools.partial(step, jax))(*args), 1e-3)
 
 
 def test_only_what_is_cheap_and_made_from_small_values_is_rebuilt():

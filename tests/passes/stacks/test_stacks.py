@@ -108,6 +108,16 @@ def test_a_row_that_is_still_to_be_read_is_not_overwritten():
         assert_close(compiled(stacked()["up"], rows()), step(jax, stacked()["up"], rows()))
 
 
+def test_new_weights_are_returned_and_read_again():
+    def step(system, weights, x):
+        weights = jax.tree.map(jnp.subtract, weights, system.grad(scanned)(weights, x))
+        return weights, system.grad(scanned, 1)(weights, x)
+
+    compiled = ag.compile(lambda *args: step(ag, *args), donate_argnums=0, memory_budget="min")
+    with cheap_launches():
+        assert_close(compiled(stacked(), rows()), step(jax, stacked(), rows()))
+
+
 def test_steps_in_time_stay_in_their_loop():
     def loss(w, xs):
         return lax.scan(lambda h, x: (layer(w, h) + x, None), xs[0], xs)[0].sum()

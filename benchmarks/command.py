@@ -95,11 +95,8 @@ class Command(argparse.ArgumentParser):
             help=f"default: {shown}",
         )
 
-    def add_workloads(self, names: Collection[str]) -> None:
-        self.workload_names = names
-        add = self.add_argument
-        add("workloads", nargs="*", default=list(names), metavar="WORKLOAD", help=", ".join(names))
-        add(
+    def add_sizes(self) -> None:
+        self.add_argument(
             "--set",
             type=size_setting,
             action="append",
@@ -107,6 +104,12 @@ class Command(argparse.ArgumentParser):
             metavar="NAME=N",
             help="change a size in the workloads that have it, such as layers=2; may be repeated",
         )
+
+    def add_workloads(self, names: Collection[str]) -> None:
+        self.workload_names = names
+        add = self.add_argument
+        add("workloads", nargs="*", default=list(names), metavar="WORKLOAD", help=", ".join(names))
+        self.add_sizes()
         add("--bfloat16", action="store_true", help="compute in bfloat16, from float32 weights")
         add(
             "--attention",

@@ -18,7 +18,7 @@ import jax
 
 import anfgrad as ag
 from benchmarks.census import census
-from benchmarks.command import Command, Report, same_loss, size_setting, target
+from benchmarks.command import Command, Report, same_loss, target
 from benchmarks.flax_encoder import encoder
 from benchmarks.gpu import peak_bytes
 from benchmarks.llama_recipes import LENGTH, PARTS, SIZES, Recipe, recipe
@@ -190,14 +190,7 @@ def main(argv: list[str] | None = None) -> None:
         help=f"encoder, or any of these joined by +: {', '.join(PARTS)}",
     )
     add("--measures", nargs="+", choices=MEASURES, default=["steps", "budgets", "depth"])
-    add(
-        "--set",
-        type=size_setting,
-        action="append",
-        default=[],
-        metavar="NAME=N",
-        help="a size, such as layers=2",
-    )
+    command.add_sizes()
     add("--target", default="h100", help="for `card` (default: %(default)s)")
     command.add_rounds(5)
     options = command.parse_args(argv)

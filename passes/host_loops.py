@@ -12,12 +12,11 @@ from jax import lax
 
 from anfgrad.ir import ops
 from anfgrad.ir.builder import Builder
-from anfgrad.ir.evaluator import zeros
 from anfgrad.ir.graph import Atom, Const, Graph, Node, Var, fresh, last_reads, selected, types_of
 from anfgrad.ir.importer import apply
-from anfgrad.ir.types import TOKEN, size, strong
+from anfgrad.ir.types import TOKEN, size
 from anfgrad.passes.extract import as_call
-from anfgrad.passes.stacks.nodes import row_at, with_row_at
+from anfgrad.passes.stacks.nodes import blank, row_at, with_row_at
 
 
 def with_host_loops(
@@ -36,10 +35,14 @@ def with_host_loops(
 
     builder = Builder(share=False)
     last_read = last_reads([node.inputs for node in graph.nodes], graph.outputs)
+    # Between launches a fence is dropped, and its operands and results are then the same buffers.
+    fenced = [
+        x for n in graph.nodes if isinstance(n.op, ops.Fence) for x in (*n.inputs, *n.outputs)
+    ]
     for i, node in enumerate(graph.nodes):
         if is_launched(node):
-            counts = Counter(node.inputs)
-            dying = {x for x, count in counts.items() if count == 1 and last_read[x] == i}
+            counts = Counter([*node.inputs, *fenced])
+            dying = {x for x in node.inputs if counts[x] == 1 and last_read[x] == i}
             node = _owning_its_carries(builder, node, dying, donated)
         builder.add(node)
     return builder.finish_like(graph)
@@ -55,8 +58,8 @@ def _emit_with_only_carries(builder: Builder, node: Node) -> None:
     stays = [x is y for x, y in zip(carried, op.graph.outputs, strict=False)]
     changes = [not flag for flag in stays]
     first = Const.number(op.length - 1 if op.reverse else 0, np.int32)
-    blank = [apply(builder, zeros, [], source, strong(y.type)) for y in stacks]
-    whole, rows, (index,) = (fresh(types_of(atoms)) for atoms in (xs, blank, [first]))
+    empty = [blank(builder, y.type, source) for y in stacks]
+    whole, rows, (index,) = (fresh(types_of(atoms)) for atoms in (xs, empty, [first]))
 
     body = Builder(share=False)
     picked = [row_at(body, x, index, source) for x in whole]
@@ -67,7 +70,7 @@ def _emit_with_only_carries(builder: Builder, node: Node) -> None:
     )
 
     params = [*fixed, *selected(carried, stays), *whole, *selected(carried, changes), *rows, index]
-    inputs = [*consts, *selected(init, stays), *xs, *selected(init, changes), *blank, first]
+    inputs = [*consts, *selected(init, stays), *xs, *selected(init, changes), *empty, first]
     outputs = [*selected(stepped, changes), *written, following]
     graph = body.finish(params, outputs, op.graph.name)
     loop = ops.Scan(graph, op.length, len(params) - len(outputs), len(outputs))
@@ -91,9 +94,7 @@ def _owning_its_carries(
         made = builder.producer.get(x)
         if made and made.op.name == "broadcast_in_dim" and size(made.inputs[0].type) == 1:
             (inputs[i],) = own.emit(made.op, made.inputs, [x.type], made.source)
-        elif x.type is TOKEN or (
-            x in dying and (made.op.name != "Fence" if made else x in donated)
-        ):
+        elif x.type is TOKEN or (x in dying and (made or x in donated)):
             continue
         else:
             inputs[i] = apply(own, jnp.copy, [x], loop.source)

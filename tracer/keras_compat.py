@@ -1,11 +1,13 @@
 """What we lean on in Keras, whose layers are no pytrees. Its tests check each fact."""
 
+from types import FunctionType
+
 import jax
 
 from anfgrad.ir.source import library_of
 from anfgrad.tracer.objects import instance_fields
 
-_PLAIN = (bool, int, float, str, type(None), jax.Array)
+_PLAIN = (bool, int, float, str, type(None), FunctionType, jax.Array)
 # Keras sets these as it runs, and no result depends on them.
 _BOOKKEEPING = frozenset({"_called", "_jax_state_synced", "history", "stop_training"})
 
@@ -15,8 +17,8 @@ def _keras_bases(kind: type) -> frozenset[str]:
 
 
 def is_keras_object(value: object) -> bool:
-    """A layer, model, optimizer, loss, metric or variable."""
-    return not _keras_bases(type(value)).isdisjoint(("KerasSaveable", "Variable"))
+    """A layer, model, optimizer, loss, metric, variable or dtype policy."""
+    return not _keras_bases(type(value)).isdisjoint(("KerasSaveable", "Variable", "DTypePolicy"))
 
 
 def keras_fields(value: object) -> list[str]:
@@ -28,6 +30,6 @@ def keras_fields(value: object) -> list[str]:
 
 
 def _is_a_part(value: object) -> bool:
-    if isinstance(value, list):
-        return any(map(is_keras_object, value))
+    if isinstance(value, list | tuple):
+        return bool(value) and all(map(_is_a_part, value))
     return isinstance(value, _PLAIN) or is_keras_object(value)

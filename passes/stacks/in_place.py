@@ -9,11 +9,9 @@ import numpy as np
 from anfgrad.ir import ops
 from anfgrad.ir.analysis.successors import successors
 from anfgrad.ir.builder import Builder
-from anfgrad.ir.evaluator import zeros
 from anfgrad.ir.graph import Atom, Const, Graph, Node, Var, fresh, types_of
-from anfgrad.ir.importer import apply
 from anfgrad.ir.types import Type, is_distributed, strong
-from anfgrad.passes.stacks.nodes import is_stack, is_unstack, row_at, with_row_at
+from anfgrad.passes.stacks.nodes import blank, is_stack, is_unstack, row_at, with_row_at
 
 
 class _Row(NamedTuple):
@@ -37,7 +35,7 @@ def with_rows_in_place(graph: Graph, donated: Container[Atom]) -> Graph:
 
     def now(buffer: Atom, node: Node) -> Atom:
         if buffer not in latest and buffer in buffer_of:
-            latest[buffer] = apply(builder, zeros, [], node.source, strong(buffer.type))
+            latest[buffer] = blank(builder, buffer.type, node.source)
         return latest.get(buffer) or builder.read([buffer])[0]
 
     def in_buffer(row: _Row | None) -> _Row | None:

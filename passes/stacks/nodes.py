@@ -4,11 +4,13 @@ from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from anfgrad.ir.builder import Builder
 from anfgrad.ir.graph import Atom, Node
 from anfgrad.ir.importer import apply, trace
 from anfgrad.ir.source import Source
+from anfgrad.ir.types import Type
 from anfgrad.passes.simplify.table import setting
 
 
@@ -28,6 +30,11 @@ def stack(builder: Builder, rows: Sequence[Atom], source: Source) -> Atom:
     return apply(builder, _stacked, rows, source)
 
 
+def blank(builder: Builder, type: Type, source: Source) -> Atom:
+    """A stack whose rows are yet to be written. It may be one of keys, which have no zero."""
+    return apply(builder, _blank, [], source, type.shape, type.dtype)
+
+
 def row_at(builder: Builder, whole: Atom, index: Atom, source: Source) -> Atom:
     return apply(builder, _row, [whole, index], source)
 
@@ -38,6 +45,10 @@ def with_row_at(builder: Builder, whole: Atom, row: Atom, index: Atom, source: S
 
 def _stacked(*rows: Array) -> Array:
     return jnp.stack(rows)
+
+
+def _blank(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    return lax.full(shape, 0, dtype)
 
 
 def _row(x: Array, index: Array) -> Array:

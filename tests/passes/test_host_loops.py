@@ -97,6 +97,23 @@ def test_carries_that_are_shared_swapped_unchanged_or_read_afterwards(donated):
         assert_close(args, made(), 0)
 
 
+def test_keys_are_stacked_by_a_loop_and_from_cells():
+    def run(system, weights, xs):
+        def trip(carry, x):
+            key, weights = jax.random.split(carry[0])[0], descend(carry[1], x, system)[0]
+            return (key, weights), key
+
+        (_, weights), keys = lax.scan(trip, (jax.random.key(0), weights), xs)
+        folded = ag.cell(jax.random.fold_in) if system is ag else jax.random.fold_in
+        others = jnp.stack([folded(keys[0], i) for i in range(3)])
+        return weights, jax.random.key_data(jnp.concatenate([keys, others]))
+
+    args = layers(8), rows(2)
+    with cheap_launches():
+        found = ag.compile(lambda *args: run(ag, *args))(*args)
+    assert_close(found, run(jax, *args))
+
+
 def test_nested_loops_print_and_write_parameters_on_every_trip(capsys):
     weights, seen = jax.tree.map(ag.Parameter, layers(8)), []
     is_parameter = lambda x: isinstance(x, ag.Parameter)

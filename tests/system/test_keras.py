@@ -96,3 +96,5 @@ def test_a_layer_s_branch_is_converted_and_changes_to_a_model_are_seen():
     assert predict(x) == 30
     dense.activation = keras.activations.relu
     assert predict(-x) == 0
+    dense.dtype_policy = gate.dtype_policy = "mixed_float16"
+    assert predict(x).dtype == jnp.float16

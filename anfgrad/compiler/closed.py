@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, cast
 
+from anfgrad.compiler.collector import fewer_full_collections
 from anfgrad.ir import effects, ops
 from anfgrad.ir.builder import specialise
 from anfgrad.ir.carrier import carry, without_tokens
@@ -52,6 +53,7 @@ class Closed:
         return self.commit(carry(op, operands, op.graph.output_types))
 
 
+@fewer_full_collections()
 def close(
     fn: Callable[..., Any],
     types: Sequence[Type],

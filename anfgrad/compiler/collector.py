@@ -1,4 +1,4 @@
-"""Keeps Python's full garbage collections out of the passes' way."""
+"""Keeps Python's full garbage collections out of the way of tracing and the passes."""
 
 import contextlib
 import gc

@@ -33,11 +33,13 @@ logger = logging.getLogger("anfgrad")
 _MOST_ATTEMPTS = 6
 # Once a plan fits, another is compiled only if it promises to be faster by this share, for
 # each that has been compiled.
-_LEAST_GAIN = 0.03
+_LEAST_GAIN = 0.04
 # After a plan that is over, the next aims lower by this share, again for each so far.
 _MARGIN = 0.015
 # A plan that the model puts at this many times another's measured size is not worth compiling.
 _CLEARLY_MORE = 3
+# An allowance within this factor of the least that the model expects is near the floor.
+_NEAR = 1.2
 
 
 class NoPlanFitsError(Exception):
@@ -147,24 +149,36 @@ def best_program(attempts: Attempts) -> Program:
 
 def smallest_program(attempts: Attempts) -> Program:
     """On a small step, fences and thin slices can cost more memory than they save."""
-    smallest, model = attempts.program(SMALLEST), MemoryModel(attempts.config.target)
+    smallest = attempts.program(SMALLEST)
     working = smallest.peak_bytes - attempts.room.fixed_bytes
-    unplanned = attempts.optimised(UNLIMITED).graph
-    if attempts.room.share * model.of_graph(unplanned) > _CLEARLY_MORE * max(working, 0):
+    if _unplanned_bytes(attempts) > _CLEARLY_MORE * max(working, 0):
         return smallest
     return min(attempts.program(UNLIMITED), smallest, key=lambda program: program.peak_bytes)
 
 
+def _unplanned_bytes(attempts: Attempts) -> float:
+    """The working memory of the fastest plan, by the model."""
+    graph = attempts.optimised(UNLIMITED).graph
+    return attempts.room.share * MemoryModel(attempts.config.target).of_graph(graph)
+
+
+def _is_near_the_floor(attempts: Attempts, allowance: Allowance) -> bool:
+    """Then any other plan is likely to be over, and the smallest is the one to measure first."""
+    if _CLEARLY_MORE * allowance.size > _unplanned_bytes(attempts):
+        return False
+    least = attempts.room.share * attempts.planned(SMALLEST).plan.peak
+    return allowance.size < _NEAR * allowance.factors.usual * least
+
+
 def _with_no_budget(attempts: Attempts) -> Program:
-    limit, _, share = attempts.room
-    graph, model = attempts.optimised(UNLIMITED).graph, MemoryModel(attempts.config.target)
+    limit = attempts.room.limit
     # Far past the limit, XLA may fail even to compile.
-    is_worth_trying = limit == math.inf or share * model.of_graph(graph) <= 2 * limit
+    is_worth_trying = limit == math.inf or _unplanned_bytes(attempts) <= 2 * limit
     if is_worth_trying and attempts.program(UNLIMITED).peak_bytes <= limit:
         return attempts.program(UNLIMITED)
     logger.warning(
         "%s does not fit in the device's %s of free memory, so it is planned to recompute.",
-        graph.name,
+        attempts.prepared.graph.name,
         show_bytes(limit),
     )
     return _within_limit(attempts)
@@ -180,6 +194,7 @@ def _narrow_down(attempts: Attempts) -> Program | None:
     room, cost = attempts.room, attempts.config.costs.of_graph
     factors = ScratchFactors(attempts.config.target.scratch_factor)
     allowance, fitting = Allowance(max(room.limit - room.fixed_bytes, 0), factors), None
+    allowance = SMALLEST if _is_near_the_floor(attempts, allowance) else allowance
     for count in range(_MOST_ATTEMPTS):
         plan = attempts.planned(allowance).plan
         tried = SMALLEST if plan.gradients and plan.is_smallest else allowance

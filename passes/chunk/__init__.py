@@ -105,6 +105,8 @@ def _chunk_around(
     choices = []
     for axis, length in enumerate(seed.type.shape):
         if length > 1 and length not in unsliced and (region := finder.around(seed, axis)):
+            if unsliced and _looks_up_rows(finder, region):
+                continue
             size = _slice_size(region.length, slices)
             loops = _loops(finder, region)
             saved = total_bytes(region.inner & stored) * (1 - size / region.length)
@@ -130,6 +132,12 @@ def _chunk_around(
     source = nodes[finder.producer[seed]].source
     record = Chunked(seed.type, axis, math.ceil(region.length / size), source)
     return dataclasses.replace(graph, nodes=ordered), record, [v for _, vs in loops for v in vs]
+
+
+def _looks_up_rows(finder: RegionFinder, region: Region) -> bool:
+    """On a mesh, XLA can abort on a slice of the indices into an operand that is split."""
+    flows = region.flow_of.items()
+    return any(finder.graph.nodes[i].op.name == "gather" and f.inputs[0] is None for i, f in flows)
 
 
 def _whole_masks(finder: RegionFinder, region: Region) -> int:

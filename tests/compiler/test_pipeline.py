@@ -10,7 +10,7 @@ from jax import lax
 
 import anfgrad as ag
 from anfgrad.backend_xla.targets import CPU
-from anfgrad.compiler import pipeline
+from anfgrad.compiler import partitioning
 from anfgrad.compiler.pipeline import Config, optimise, prepare
 from anfgrad.ir.analysis.phases import phase_of
 from anfgrad.ir.errors import InvalidGraphError
@@ -46,7 +46,7 @@ def test_the_verifier_sees_the_last_rewrite(monkeypatch):
         return dataclasses.replace(graph, nodes=graph.nodes[::-1])
 
     monkeypatch.delenv("ANFGRAD_VERIFY")
-    monkeypatch.setattr(pipeline, "with_fast_convolutions", out_of_order)
+    monkeypatch.setattr(partitioning, "with_fast_convolutions", out_of_order)
     with pytest.raises(InvalidGraphError, match="before its definition"):
         ag.compile(lambda x: jnp.sin(jnp.cos(x)))(1.0)
 

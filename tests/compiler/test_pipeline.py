@@ -10,7 +10,7 @@ from jax import lax
 
 import anfgrad as ag
 from anfgrad.backend_xla.targets import CPU
-from anfgrad.compiler import partitioning
+from anfgrad.compiler import partitioning, pipeline
 from anfgrad.compiler.pipeline import Config, optimise, prepare
 from anfgrad.ir.analysis.phases import phase_of
 from anfgrad.ir.errors import InvalidGraphError

@@ -17,6 +17,8 @@ def test_on_one_device(seed):
 
 @pytest.mark.parametrize("seed", seeds(range(1, 5), 40))
 def test_on_a_mesh(seed):
+    if seed == 32:
+        pytest.xfail("XLA aborts as it partitions a gather within the loop: see docs/limits.md.")
     check(random_program(seed, on_mesh=True))
 
 

@@ -24,6 +24,7 @@ def with_followers_joined(
     """Joins a part and the light, repeated one that always follows it, such as a layer's update.
 
     With `may_copy`, the light one may follow other parts too, and is then compiled once for each.
+    It may always be left alone once, as after a first layer whose input takes no gradient.
     """
     counts = Counter(part.graph for part in parts)
     last_reader = last_reads([part.inputs for part in parts], results)
@@ -31,7 +32,7 @@ def with_followers_joined(
         i: _joined(parts, i, i + 2, last_reader)
         for i, (a, b) in enumerate(itertools.pairwise(parts))
         if counts[b.graph] > 1
-        and (may_copy or counts[a.graph] == counts[b.graph])
+        and (may_copy or max(2, counts[b.graph] - 1) <= counts[a.graph] <= counts[b.graph])
         and _is_light(b.graph)
         and not (_is_light(a.graph) or a.graph.effects or b.graph.effects)
         and not (a.body or b.body)
@@ -42,7 +43,7 @@ def with_followers_joined(
         i: part
         for i, part in joined.items()
         if alike[part.graph] == counts[parts[i].graph]
-        and following[parts[i + 1].graph] == counts[parts[i + 1].graph]
+        and following[parts[i + 1].graph] >= counts[parts[i + 1].graph] - 1
     }
     return [joined.get(i, part) for i, part in enumerate(parts) if i - 1 not in joined]
 

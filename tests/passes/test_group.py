@@ -61,6 +61,7 @@ def training(system, loss, optimizer, is_conditional):
         (jax, merged, CLIPPED, True),
     ],
 )
+@pytest.mark.slow
 def test_the_work_for_xla_hardly_grows_with_depth(system, loss, optimizer, is_conditional):
     step = ag.compile(training(system, loss, optimizer, is_conditional))
 

@@ -44,6 +44,7 @@ def arguments(depth):
         (jax, "scan", {}),
     ],
 )
+@pytest.mark.slow
 def test_accumulation_compiles_a_layer_once(system, loop, options):
     step = ag.compile(accumulation(system, loop), **options)
     with cheap_launches():

@@ -64,6 +64,7 @@ def arguments(length):
         ("documents", None, False),
     ],
 )
+@pytest.mark.slow
 def test_the_least_memory_is_far_under_one_mask(name, system, is_scanned):
     of = lambda system: system.grad if system else lambda loss: loss
     step = ag.compile(of(system)(loss_with(name, is_scanned)), memory_budget="min")

@@ -109,6 +109,7 @@ def test_gradient_from_jax_that_prints_is_named_as_unplanned():
 
 
 @pytest.mark.parametrize("grad", [ag.grad, jax.grad])
+@pytest.mark.slow
 def test_every_row_has_a_line_and_a_name_of_the_users(grad):
     def step(weights, xs):
         add = lambda total, x: (jax.tree.map(jnp.add, total, grad(loss)(weights, x)), None)

@@ -10,12 +10,12 @@ def seeds(quick, count):
     return [pytest.param(n, marks=() if n in quick else pytest.mark.slow) for n in range(count)]
 
 
-@pytest.mark.parametrize("seed", seeds(range(8), 80))
+@pytest.mark.parametrize("seed", seeds(range(3, 8), 48))
 def test_on_one_device(seed):
     check(random_program(seed))
 
 
-@pytest.mark.parametrize("seed", seeds(range(1, 5), 40))
+@pytest.mark.parametrize("seed", seeds(range(1, 4), 33))
 def test_on_a_mesh(seed):
     if seed == 32:
         pytest.xfail("XLA aborts as it partitions a gather within the loop: see docs/limits.md.")

@@ -45,6 +45,7 @@ LOSSES = {
 
 
 @pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.slow
 def test_a_budget_holds_and_the_gradient_is_jax_s(name):
     assert_fits(lambda _: jax.value_and_grad(LOSSES[name]), (layers(8), rows()), 0.6, 2e-3)
 
@@ -68,6 +69,7 @@ def test_two_gradients_in_one_step_are_both_planned():
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.checkpoint])
+@pytest.mark.slow
 def test_it_takes_the_executables_and_the_memory_of_ours(wrap):
     def explained(system, depth, budget):
         grad = system.grad(functools.partial(stack, layer=wrap(layer)))

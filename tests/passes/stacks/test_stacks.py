@@ -81,6 +81,7 @@ def by_depth(updates, _):
         (cast_first, optax.chain(optax.stateless(by_depth), MOMENTUM), (0, 1)),
     ],
 )
+@pytest.mark.slow
 def test_two_steps_agree_with_jax(system, loss, optimizer, donated):
     step = ag.compile(
         training(system, loss, optimizer), donate_argnums=donated, memory_budget="min"

@@ -148,16 +148,16 @@ GROUP = Group[Optimised, Config](
     },
 )
 CHUNK = Group[Optimised, Config](
-    "chunk",
+    "opt_b",
     {
         "plan_slices": _plan_slices,
-        "slices": _chunk,
+        "chunk": _chunk,
         "lift_closures": lambda s, _: lift_closures(s.graph),
     },
 )
 # Before `parallel`, which hides some convolutions within `shard_map`s.
 CPU_PADDING = Group[Optimised, Config](
-    "chunk",
+    "opt_b",
     {"cpu_padding": lambda s, _: without_negative_padding(s.graph)},
     when=lambda c: c.target.misreads_negative_padding,
 )

@@ -4,12 +4,14 @@ from collections.abc import Hashable
 
 from anfgrad.ad import branches, calls, scan, while_loop
 from anfgrad.ad.any_shape import from_sample
+from anfgrad.ad.attention import attention_k
 from anfgrad.ad.custom import custom_k
 from anfgrad.ad.kgraph import Flags, Flows, KGraph, unmasked
 from anfgrad.ad.leaves import barrier_k, leaf_k
 from anfgrad.ad.masks import keeps_zeros, with_mask
 from anfgrad.ad.subgraphs import Chooser, Subgraphs
 from anfgrad.ir import ops
+from anfgrad.ir.attention import Attention
 from anfgrad.ir.builder import Rewrites
 from anfgrad.ir.families import is_barrier
 from anfgrad.ir.graph import Node, types_of
@@ -38,6 +40,8 @@ class Differentiator(Subgraphs):
                 return scan.scan_k(self, node, op, active, seeds, mark)
             case ops.While():
                 return while_loop.while_k(self, node, op, active, unmasked(seeds))
+            case Attention():
+                return attention_k(self, op, active)
             case ops.Custom():
                 return with_mask(custom_k(node, op, active, unmasked(seeds)), node, seeds)
         if k := from_sample(node, lambda sample: self.k(sample, active, seeds)):

@@ -46,6 +46,7 @@ def compile(fn: Callable[..., Any] | None = None, **options: Any) -> Any:
         parallel: An `ag.Parallel`, to distribute the step over a mesh of devices.
         target: The name of a device to plan and compile for, such as "h100". `explain` needs no
             such device, and a call does. By default it is the device that the arguments are on.
+        fuse: With False, attention is left as it is written.
     """
     parsed = Options.from_keywords(options)
     kind = PaddedFunction if parsed.pad else CompiledFunction

@@ -32,6 +32,8 @@ CPU = Target(
     passes_if_stored=0.0,
     longest_fused_row=0,
     chunk_bytes=16 * _MIB,
+    tile_bytes=_MIB,
+    skips_at_run_time=True,
     bucket_bytes=4 * _MIB,
     most_fused_sources=3,
     fewest_rolled_nodes=128,
@@ -57,8 +59,9 @@ def _accelerator(
 ) -> Target:
     *matmul, vector = (1e12 * rate for rate in teraflops)
     bandwidth, link, host = (1e9 * rate for rate in gigabytes_a_second)
-    memory = mebibytes * _MIB
-    return Target(name, platform, memory, MatmulRates(*matmul), vector, bandwidth, link, host)
+    rates = MatmulRates(*matmul), vector, bandwidth, link, host
+    kernel = "cudnn" if platform == "gpu" else None
+    return Target(name, platform, mebibytes * _MIB, *rates, attention_kernel=kernel)
 
 
 # Memory is what a program can allocate. TFLOP/s are of 16, 32 and 64-bit products, and of other

@@ -12,6 +12,7 @@ from jax.extend import source_info_util
 
 from anfgrad.ir import effects, jax_compat, ops
 from anfgrad.ir.carrier import carry, without_tokens
+from anfgrad.ir.families import VIEWS
 from anfgrad.ir.graph import Atom, Const, Graph, Node, last_reads, types_of
 from anfgrad.ir.settings import keeping_width
 from anfgrad.ir.source import SourceInfo
@@ -21,6 +22,25 @@ from anfgrad.ir.types import Type, is_distributed, stacked
 def bind(op: ops.Prim, args: Sequence[Any]) -> list[Any]:
     with op.context.manager:
         return jax_compat.bind(op.primitive, op.params, without_tokens(args))
+
+
+def pointwise(graph: Graph, args: Sequence[Any]) -> list[Any]:
+    """A graph of scalars, on arrays that broadcast."""
+    values: dict[Atom, Any] = dict(zip(graph.params, args, strict=True))
+
+    def read(atoms: Sequence[Atom]) -> list[Any]:
+        return [jnp.asarray(x.scalar) if isinstance(x, Const) else values[x] for x in atoms]
+
+    for op, inputs, outputs, _ in graph.nodes:
+        if isinstance(op, ops.Zeros):
+            results = [zeros(op.type)]
+        elif op.name in VIEWS:
+            results = read(inputs)
+        else:
+            assert isinstance(op, ops.Prim)
+            results = bind(op, jnp.broadcast_arrays(*read(inputs)))
+        values.update(zip(outputs, results, strict=True))
+    return read(graph.outputs)
 
 
 def zeros(type: Type) -> Any:

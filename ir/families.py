@@ -42,6 +42,8 @@ TRANSCENDENTAL = frozenset(
     ]
 )
 
+TRANSCENDENTAL_FLOPS = 16
+
 ELEMENTWISE = TRANSCENDENTAL | frozenset(
     [
         "add",

@@ -266,5 +266,10 @@ def threefry_bits(keys: jax.Array, positions: jax.Array) -> jax.Array:
     """The 32 bits at each flat position of a draw. The axes of `keys` lead those of `positions`."""
     words, shape = jax.random.key_data(keys), positions.shape
     key = [lax.broadcast_in_dim(words[..., i], shape, range(keys.ndim)) for i in (0, 1)]
-    high, low = threefry2x32_p.bind(*key, jnp.zeros_like(positions), positions)
+    return threefry_hash(key[0], key[1], positions)
+
+
+def threefry_hash(first: jax.Array, second: jax.Array, positions: jax.Array) -> jax.Array:
+    """The same, from the two words of each element's key."""
+    high, low = threefry2x32_p.bind(first, second, jnp.zeros_like(positions), positions)
     return high ^ low  # type: ignore[no-any-return]

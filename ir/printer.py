@@ -69,13 +69,13 @@ def _settings(op: Op) -> list[tuple[str, Any]]:
     if isinstance(op, ops.Custom):
         return [("graph", op.graph)]
     assert dataclasses.is_dataclass(op)
-    values = [(field, getattr(op, field.name)) for field in dataclasses.fields(op)]
+    values = [(field, getattr(op, field.name)) for field in dataclasses.fields(op) if field.repr]
     return [(field.name, value) for field, value in values if value is not field.default]
 
 
 def _format_value(value: object, graph_names: dict[Graph, str]) -> str:
-    if isinstance(value, Graph):
-        return graph_names[value]
+    if isinstance(value, Graph):  # An attention's graphs of scalars are not listed.
+        return graph_names.get(value) or f"[{' '.join(node.op.name for node in value.nodes)}]"
     if type(value) is tuple and any(isinstance(item, Graph) for item in value):
         return f"[{', '.join(graph_names[item] for item in value)}]"
     text = str(getattr(value, "__name__", value))

@@ -44,6 +44,14 @@ class Target:
     longest_fused_row: int = 2**14
     # Larger values are faster in slices, whatever the budget, since a slice stays in cache.
     chunk_bytes: float = math.inf
+    # The most that one tile of an attention's scores takes.
+    tile_bytes: float = 2**28
+    # How `jax.nn.dot_product_attention` names the device's fused kernel, if it has one.
+    attention_kernel: str | None = None
+    # Whether a loop may take its count from data. An accelerator would wait for the host each trip.
+    skips_at_run_time: bool = False
+    # It then takes keys in tiles of at most this many, so that a mask's data can exclude some.
+    longest_masked_tile: int = 256
     # Of a message that sums gradients across devices: enough to hide a collective's latency.
     bucket_bytes: float = 25 * 2**20
     # How many full-size arrays a value with several readers may be computed from, unfenced. An
@@ -99,8 +107,13 @@ class Target:
 
     def on_mesh(self, devices: int, sharded_lengths: Iterable[int]) -> Self:
         """For passes that see whole arrays, of which each device has a part."""
-        chunk_bytes, lengths = self.chunk_bytes * devices, frozenset(sharded_lengths)
-        return dataclasses.replace(self, chunk_bytes=chunk_bytes, sharded_lengths=lengths)
+        return dataclasses.replace(
+            self,
+            chunk_bytes=self.chunk_bytes * devices,
+            tile_bytes=self.tile_bytes * devices,
+            skips_at_run_time=False,  # The devices would have to agree on each trip.
+            sharded_lengths=frozenset(sharded_lengths),
+        )
 
     def matmul_rate(self, dtype: DTypeLike) -> float:
         width = np.dtype(dtype).itemsize

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import jax
 
 from anfgrad.ir import jax_compat, ops
+from anfgrad.ir.attention import Attention
 from anfgrad.ir.errors import InvalidGraphError
 from anfgrad.ir.graph import Atom, Const, Graph, Node, types_of
 from anfgrad.ir.printer import variable_names
@@ -117,6 +118,8 @@ def _signatures(node: Node) -> list[Signature]:
             cotangents = [results[i].to_ct_aval() for i in op.seeded if op.gives_gradients]
             gradients = [params[i].to_ct_aval() for i in op.wrt if op.gives_gradients]
             return [([*params, *cotangents], [*(results if op.gives_outputs else ()), *gradients])]
+        case Attention():
+            return [(op.input_types, op.output_types)]
         case ops.Fence():
             return [(outputs, inputs)]
         case ops.Zeros():

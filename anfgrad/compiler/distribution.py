@@ -13,8 +13,8 @@ from anfgrad.backend_xla.targets import target_of
 from anfgrad.compiler.budget import Budget, show_bytes
 from anfgrad.compiler.pipeline import Config, optimise, prepare
 from anfgrad.compiler.program import Distribution, Program
-from anfgrad.compiler.room import room_on_mesh
-from anfgrad.compiler.search import Attempts, NoPlanFitsError, best_program, smallest_program
+from anfgrad.compiler.room import room_as_placed, room_on_mesh
+from anfgrad.compiler.search import Attempts, NoPlanFitsError, best_program, first_guess, smallest_program
 from anfgrad.ir.errors import MemoryBudgetError, refuse
 from anfgrad.ir.graph import Atom, Graph
 from anfgrad.ir.source import here
@@ -41,11 +41,16 @@ def compile_on_mesh(
     budget: Budget,
     parallel: Parallel,
     batch: Mapping[int, tuple[int, str]],
+    *,
+    fuse: bool,
 ) -> Program:
     """`batch` gives the batch axis and the name of those inputs that have one, by position."""
     target = dataclasses.replace(target_of(boundary.device()), chunk_bytes=math.inf)
-    config = Config.of(target)
-    prepared = prepare(graph, config)
+    # The choice of shardings cannot see through a fused kernel.
+    target = dataclasses.replace(target.on_mesh(parallel.auto_mesh.size, ()), attention_kernel=None)
+    config = Config.of(target, fuses=fuse)
+    guess = first_guess(budget, room_as_placed(graph, boundary, budget, {}))
+    prepared = prepare(graph, dataclasses.replace(config, allowance=guess))
     unplanned = optimise(prepared, config).graph
     dimensions = Dimensions(unplanned)
     params = [param for param in prepared.graph.params if param.type is not TOKEN]

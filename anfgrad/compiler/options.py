@@ -36,6 +36,7 @@ class Options:
     pad: tuple[Pad, ...] = ()
     parallel: Parallel | None = None
     target: Target | None = None
+    fuse: bool = True
 
     @classmethod
     def from_keywords(cls, keywords: dict[str, Any]) -> Self:
@@ -69,4 +70,5 @@ class Options:
             find_nans=self.find_nans,
             parallel=self.parallel and self.parallel.for_stacked_batches(),
             target=self.target,
+            fuse=self.fuse,
         )

@@ -18,6 +18,7 @@ from anfgrad.backend_xla.device import default_device
 from anfgrad.backend_xla.targets import target_of
 from anfgrad.compiler.pipeline import Config, differentiate, prepare
 from anfgrad.ir import ops
+from anfgrad.ir.attention import Attention
 from anfgrad.ir.carrier import carrier_p, carry, types_of_values, with_tokens, without_tokens
 from anfgrad.ir.errors import refuse
 from anfgrad.ir.evaluator import Evaluator, with_weak_type
@@ -118,6 +119,8 @@ def _batch(
         _refuse_state(op, "jax.vmap, with one value for each element")
     if isinstance(op, ops.Fence):
         return carry(op, values, types_of_values(values)), dims
+    if isinstance(op, Attention):
+        return _batched_attention(op, arrays, dims, axis.size), [0] * count
     if isinstance(op, ops.Print):
 
         def one(i: Any, _: None) -> tuple[Any, None]:
@@ -129,6 +132,17 @@ def _batch(
         return [], []
     batched, types = _batched(op, inputs, outputs, axes, axis.size, types_of_values(values))
     return without_tokens(carry(batched, values, types)), [0] * count
+
+
+def _batched_attention(
+    op: Attention, arrays: Sequence[Any], dims: Sequence[Any], length: int
+) -> list[Any]:
+    """An operand that all lanes share stays shared, unless each gets a gradient for it."""
+    wrt = op.backward.wrt if op.backward else ()
+    op = op.batched(length, (dim is not None or i in wrt for i, dim in enumerate(dims)))
+    moved = (x if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in zip(arrays, dims))
+    inputs = [jnp.broadcast_to(x, type.shape) for x, type in zip(moved, op.input_types)]
+    return carry(op, inputs, op.output_types)
 
 
 @cached_by_settings(CACHED_NODES)

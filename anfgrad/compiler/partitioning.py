@@ -9,6 +9,7 @@ from anfgrad.backend_xla.donation import with_donations
 from anfgrad.backend_xla.joining import bundled, keeps_device_busy, with_followers_joined
 from anfgrad.backend_xla.partition import Body, is_worth_repeating, split, whole
 from anfgrad.backend_xla.placement import Placement
+from anfgrad.backend_xla.rewrites.attention import with_attention_in_tiles
 from anfgrad.backend_xla.rewrites.cpu_convolutions import with_fast_convolutions
 from anfgrad.backend_xla.rewrites.cpu_products import with_fast_products
 from anfgrad.backend_xla.rewrites.fences import (
@@ -141,6 +142,10 @@ STRICT_FENCES = Group[Partitioned, BackendConfig](
     {"fence_in_sequence": lambda s, _: s.map_parts(lambda graph, _: fence_in_sequence(graph))},
     when=lambda c: c.target.needs_strict_fences,
 )
+TILES = Group[Partitioned, BackendConfig](
+    "lower",
+    {"attention": lambda s, c: s.map_parts(lambda x, _: with_attention_in_tiles(x, c.target))},
+)
 CPU_FORMS = Group[Partitioned, BackendConfig](
     "lower",
     {
@@ -159,4 +164,4 @@ def partition(optimised: Optimised, config: BackendConfig) -> Partitioned:
     step = run([BEFORE_SPLIT], optimised, config)
     placement = Placement.of(step.graph, config.boundary, step.shardings)
     unsplit = Partitioned(step.graph, step.stages, step.graph, placement)
-    return run([PARTITION, STRICT_FENCES, CPU_FORMS, VALIDATE], unsplit, config)
+    return run([PARTITION, STRICT_FENCES, TILES, CPU_FORMS, VALIDATE], unsplit, config)

@@ -12,6 +12,7 @@ from anfgrad.ir import ops
 from anfgrad.ir.analysis.cost import Costs
 from anfgrad.ir.graph import Graph
 from anfgrad.ir.target import Target
+from anfgrad.passes.attention import fuse_attention
 from anfgrad.passes.chunk import chunk
 from anfgrad.passes.closures import lift_closures
 from anfgrad.passes.finalise import finalise
@@ -44,12 +45,18 @@ class Config:
     allowance: Allowance = UNLIMITED
     sharding_plan: ShardingPlan | None = None
     final: bool = True  # False if an outer JAX transform may still differentiate the result.
+    fuses: bool = False
 
     @classmethod
     def of(cls, target: Target, **settings: Any) -> Self:
         costs, fences_cells = Costs(target), target.needs_strict_fences
         differentiator = Differentiator(ResidualChooser(costs), REWRITES, fences_cells=fences_cells)
         return cls(target, costs, Planner(differentiator, costs), **settings)
+
+
+def _fuse(step: Optimised, c: Config) -> Optimised:
+    graph, found = fuse_attention(step.graph, c.target, c.allowance.size)
+    return replace(step, graph=graph, attentions=found)
 
 
 def _plan(step: Optimised, c: Config) -> Optimised:
@@ -83,7 +90,7 @@ def _plan_slices(step: Optimised, c: Config) -> Optimised:
 
 def _chunk(step: Optimised, c: Config) -> Optimised:
     limit = min(step.plan.chunk_bytes, c.target.chunk_bytes)
-    graph, chunked = chunk(step.graph, limit, c.target.sharded_lengths)
+    graph, chunked = chunk(step.graph, limit, c.target)
     return replace(step, graph=graph, chunked=chunked)
 
 
@@ -102,6 +109,7 @@ def _whole_windows(step: Optimised, c: Config) -> Graph:
 
 
 # Each pass takes the step so far, `s`, and its config, `c`.
+FUSE = Group[Optimised, Config]("fuse", {"attention": _fuse}, when=lambda c: c.fuses)
 OUTLINE = Group[Optimised, Config](
     "outline",
     {
@@ -172,8 +180,8 @@ PARALLEL = Group[Optimised, Config](
 
 
 def prepare(graph: Graph, config: Config) -> Optimised:
-    """The work that no plan for memory changes."""
-    return run([OUTLINE, OPT_A], Optimised(graph), config)
+    """The work that all attempts at a plan share. Its allowance is a first guess."""
+    return run([FUSE, OUTLINE, OPT_A], Optimised(graph), config)
 
 
 def differentiate(prepared: Optimised, config: Config) -> Optimised:

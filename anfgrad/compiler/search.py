@@ -9,6 +9,8 @@ import logging
 import math
 import time
 
+import jax
+
 from anfgrad.backend_xla.boundary import Boundary
 from anfgrad.backend_xla.build import build_schedule
 from anfgrad.backend_xla.executables import ExecutableCache
@@ -24,6 +26,7 @@ from anfgrad.ir import progress
 from anfgrad.ir.analysis.memory import MemoryModel
 from anfgrad.ir.graph import Graph
 from anfgrad.ir.source import Phase
+from anfgrad.ir.target import Target
 from anfgrad.ir.types import is_array
 from anfgrad.passes.recompute.problem import SMALLEST, UNLIMITED, Allowance
 from anfgrad.passes.recompute.scratch import Expectation, ScratchFactors
@@ -121,7 +124,7 @@ class Attempts:
 
 
 def compile_graph(
-    graph: Graph, boundary: Boundary, cache: ExecutableCache, budget: Budget
+    graph: Graph, boundary: Boundary, cache: ExecutableCache, budget: Budget, *, fuse: bool = True
 ) -> Program:
     """For a step with no `parallel=`, which runs wherever its inputs are."""
     target = target_of(boundary.device())
@@ -131,10 +134,26 @@ def compile_graph(
         shapes = ((x.type.shape, s.shard_shape(x.type.shape)) for x, s in sharded.items())
         lengths = {n for whole, part in shapes for n, m in zip(whole, part, strict=True) if n != m}
         target = target.on_mesh(max(map(device_count, sharded.values())), lengths)
-    config = Config.of(target)
-    prepared = prepare(graph, config)
-    room = room_as_placed(prepared.graph, boundary, budget, sharded)
-    return best_program(Attempts(prepared, config, boundary, cache, budget, room))
+
+    def search(target: Target) -> Program:
+        config, room = Config.of(target, fuses=fuse), room_as_placed(graph, boundary, budget, sharded)
+        prepared = prepare(graph, dataclasses.replace(config, allowance=first_guess(budget, room)))
+        room = room_as_placed(prepared.graph, boundary, budget, sharded)
+        try:
+            return best_program(Attempts(prepared, config, boundary, cache, budget, room))
+        except (jax.errors.JaxRuntimeError, NotImplementedError) as error:
+            if not any(found.kernel for found in prepared.attentions):
+                raise
+            logger.warning("%s does not compile with cuDNN's attention: %s", graph.name, error)
+            return search(dataclasses.replace(target, attention_kernel=None))
+
+    return search(target)
+
+
+def first_guess(budget: Budget, room: Room) -> Allowance:
+    if budget in (None, "min"):
+        return SMALLEST if budget else UNLIMITED
+    return Allowance(max(room.limit - room.fixed_bytes, 0) / room.share)
 
 
 def best_program(attempts: Attempts) -> Program:

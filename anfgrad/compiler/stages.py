@@ -16,6 +16,7 @@ from anfgrad.compiler.collector import fewer_full_collections
 from anfgrad.ir import ops
 from anfgrad.ir.graph import Atom, Graph, Node
 from anfgrad.ir.verifier import verify
+from anfgrad.passes.attention import Found
 from anfgrad.passes.chunk import Chunked
 from anfgrad.passes.recompute.problem import Plan
 
@@ -39,6 +40,7 @@ class Optimised:
     stages: tuple[Stage, ...] = ()
     plan: Plan = field(default_factory=Plan)
     chunked: tuple[Chunked, ...] = ()
+    attentions: tuple[Found, ...] = ()
     # On a mesh: the graph before it was sharded, its values' shardings, and its buckets' bytes.
     unsharded: Graph | None = None
     shardings: Mapping[Atom, Sharding] = field(default_factory=dict)

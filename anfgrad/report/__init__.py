@@ -15,6 +15,7 @@ from anfgrad.compiler.stages import Stage
 from anfgrad.ir.errors import MemoryBudgetError
 from anfgrad.ir.printer import format_graph
 from anfgrad.report import page, sections, text
+from anfgrad.report.attention import attention
 from anfgrad.report.chart import Panel, chart
 from anfgrad.report.residuals import Residuals
 from anfgrad.report.roles import argument_roles
@@ -124,6 +125,7 @@ class Report:
         groups = [
             [sections.memory(self._peak, program.schedule, members), sections.tensors(program)],
             [trade, *sections.unplanned_part(self._closed.graph), *plan],
+            [attention(program)],
             sections.distribution(self.distribution),
             [sections.cells(program), sections.order(program)],
             [

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from anfgrad.ir import ops
+from anfgrad.ir.attention import Attention
 from anfgrad.ir.graph import Atom, Graph, Node
 from anfgrad.ir.source import where
 
@@ -49,5 +50,5 @@ class Makers:
             found = self.of(graph, node.inputs[1])  # One term of a sum over the trips.
         if found:
             return found._replace(line=found.line or line_near(node))
-        name = op.name if isinstance(op, ops.Prim) else _NAMES.get(type(op), "copy")
+        name = op.name if isinstance(op, ops.Prim | Attention) else _NAMES.get(type(op), "copy")
         return Maker(name, line_near(node))

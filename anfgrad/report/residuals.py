@@ -8,6 +8,7 @@ from anfgrad.ir import ops
 from anfgrad.ir.analysis.cost import Costs
 from anfgrad.ir.analysis.fusion import is_free
 from anfgrad.ir.analysis.phases import is_jax_backward, phase_of
+from anfgrad.ir.attention import Attention, tiling
 from anfgrad.ir.graph import Atom, Graph, Node
 from anfgrad.ir.source import Phase
 from anfgrad.ir.types import nbytes
@@ -85,6 +86,8 @@ class Residuals:
             flops = self._costs.of_node(node)[1]
             if phase_of(node) is Phase.RECOMPUTED:
                 total += flops
+            elif isinstance(node.op, Attention):
+                total += tiling.recomputed_flops(node.op, self._costs.target)
             elif node.op.graphs and flops:
                 inner = max(node.op.graphs, key=self._costs.of_graph)
                 total += flops * self.recomputed_flops(inner) / self._costs.of_graph(inner)[1]

@@ -97,6 +97,7 @@ class MeshExecution(Execution):
                 budget,
                 self._parallel,
                 self._batch,
+                fuse=self.options.fuse,
             )
 
     def in_shardings(self, arguments: Arguments) -> Sequence[Sharding | None]:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Container, Iterator
 from typing import NamedTuple
 
 from anfgrad.ir import ops
+from anfgrad.ir.attention import Attention
 from anfgrad.ir.axes import other_axes
 from anfgrad.ir.families import ELEMENTWISE, REDUCTIONS
 from anfgrad.ir.graph import Node
@@ -38,6 +39,8 @@ Rule = Callable[..., AxisFlows]  # `(params, the result's shape, *the operands' 
 
 def axis_flows(node: Node) -> list[AxisFlow]:
     op = node.op
+    if isinstance(op, Attention):
+        return list(_attention(op))
     rule = _elementwise if op.name in ELEMENTWISE else _RULES.get(op.name)
     if not (rule and isinstance(op, ops.Prim)):
         return []
@@ -181,6 +184,12 @@ def _convolution(params: Params, out: Shape, lhs: Shape, rhs: Shape) -> AxisFlow
         yield _summed(lhs_spec[1], rhs_spec[1])
         if params["batch_group_count"] == 1:
             yield AxisFlow((None, rhs_spec[0]), out_spec[1])
+
+
+def _attention(op: Attention) -> AxisFlows:
+    """A gradient that lacks the axis is a sum over it."""
+    for axis, n in enumerate(op.shape[:-2]):
+        yield AxisFlow(tuple(axis if x.shape[axis] == n else None for x in op.input_types), axis)
 
 
 def _gather(params: Params, out: Shape, operand: Shape, indices: Shape) -> AxisFlows:

@@ -5,14 +5,14 @@ from collections.abc import Hashable, Iterable, Sequence, Set
 
 from anfgrad.ir import ops
 from anfgrad.ir.analysis.fusion import is_free, is_fused, materialised
-from anfgrad.ir.families import ELEMENTWISE, REDUCTIONS, TRANSCENDENTAL
+from anfgrad.ir.attention import Attention, tiling
+from anfgrad.ir.families import ELEMENTWISE, REDUCTIONS, TRANSCENDENTAL, TRANSCENDENTAL_FLOPS
 from anfgrad.ir.graph import Atom, Graph, Node
 from anfgrad.ir.target import Target
 from anfgrad.ir.types import nbytes, size
 
 # A `while` is costed as if it took this many trips.
 _ASSUMED_TRIPS = 16
-_TRANSCENDENTAL_FLOPS = 16
 _MOVES = frozenset(
     ["concatenate", "stack", "pad", "gather", "dynamic_slice", "dynamic_update_slice"]
 ) | {"get", "swap", "psum", "all_gather", "all_to_all", "reduce_scatter", "ppermute"}
@@ -96,6 +96,8 @@ class Costs:
             repeats = getattr(op, "length", _ASSUMED_TRIPS if isinstance(op, ops.While) else 1)
             repeats *= 3 if isinstance(op, ops.J) else 1
             return seconds * repeats, flops * repeats
+        if isinstance(op, Attention):
+            return tiling.cost(op, self.target)
         if not isinstance(op, ops.Prim):
             return 0.0, 0.0
         key = (op, *[atom.type for atom in node.inputs])
@@ -109,7 +111,7 @@ class Costs:
         target, name = self.target, node.op.name
         written, elements = total_bytes(node.outputs), sum(size(v.type) for v in node.outputs)
         if name in ELEMENTWISE:
-            flops = elements * (_TRANSCENDENTAL_FLOPS if name in TRANSCENDENTAL else 1)
+            flops = elements * (TRANSCENDENTAL_FLOPS if name in TRANSCENDENTAL else 1)
             moved = target.passes_if_fused * written
             return flops / target.vector_rate + moved / target.bandwidth, flops
         if name in _MOVES or self._is_copy(node):

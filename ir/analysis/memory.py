@@ -12,6 +12,7 @@ from typing import NamedTuple
 from anfgrad.ir import ops
 from anfgrad.ir.analysis.cost import matmul_flops, total_bytes
 from anfgrad.ir.analysis.fusion import materialised
+from anfgrad.ir.attention import Attention, tiling
 from anfgrad.ir.families import IN_PLACE
 from anfgrad.ir.graph import Atom, Graph, Node, Var
 from anfgrad.ir.target import Target
@@ -57,6 +58,8 @@ class MemoryModel:
 
     def within(self, node: Node) -> int:
         """What a node holds while it runs, beyond its operands and results."""
+        if isinstance(node.op, Attention):
+            return tiling.scratch_bytes(node.op, self._target)
         if not node.op.graphs:
             return self._scratch(node) if matmul_flops(node) else 0
         inner = max(map(self.of_graph, node.op.graphs))

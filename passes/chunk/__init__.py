@@ -18,9 +18,11 @@ from anfgrad.ir import ops
 from anfgrad.ir.analysis.axis_flow import AxisFlow
 from anfgrad.ir.analysis.cost import total_bytes
 from anfgrad.ir.analysis.fusion import materialised
+from anfgrad.ir.attention import Attention, tiling
 from anfgrad.ir.builder import Builder, map_graphs
 from anfgrad.ir.graph import Atom, Graph, Node, Var
 from anfgrad.ir.source import Source
+from anfgrad.ir.target import Target
 from anfgrad.ir.types import Type, nbytes
 from anfgrad.passes.chunk.loop import Step, sliced
 from anfgrad.passes.chunk.region import Region, RegionFinder
@@ -41,13 +43,11 @@ class Chunked(NamedTuple):
     source: Source
 
 
-def chunk(
-    graph: Graph, limit: float, unsliced: Container[int] = ()
-) -> tuple[Graph, tuple[Chunked, ...]]:
+def chunk(graph: Graph, limit: float, target: Target) -> tuple[Graph, tuple[Chunked, ...]]:
     """Slice each intermediate of more than `limit` bytes that can be, at any depth.
 
-    A call's own `chunk_bytes` is the limit within it. An axis whose length is in `unsliced` stays
-    whole.
+    A call's own `chunk_bytes` is the limit within it. An axis that is split over devices stays
+    whole. An attention is in tiles already, which the limit makes smaller.
     """
     chunked: list[Chunked] = []
 
@@ -57,7 +57,7 @@ def chunk(
         graph = rebuild_where_read(graph, limit, within=False)
         while seed := _largest(graph, limit, tried):
             tried.add(seed)
-            if found := _chunk_around(graph, seed, limit, unsliced):
+            if found := _chunk_around(graph, seed, limit, target.sharded_lengths):
                 graph, record, results = found
                 chunked.append(record)
                 tried.update(results)
@@ -67,6 +67,8 @@ def chunk(
             if isinstance(op, ops.Call) and op.chunk_bytes is not None:
                 within = op.chunk_bytes
                 op = dataclasses.replace(op, chunk_bytes=None)
+            elif isinstance(op, Attention):
+                op = tiling.within(op, limit, target)
             op = map_graphs(op, functools.partial(transform, limit=within)) or op
             if isinstance(op, ops.Call) and op.mark is None:
                 builder.substitute(node, op.graph)

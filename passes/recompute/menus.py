@@ -12,6 +12,7 @@ from anfgrad.ad.kgraph import Joint
 from anfgrad.ir import ops
 from anfgrad.ir.analysis.cost import Costs, total_bytes
 from anfgrad.ir.analysis.memory import MemoryModel
+from anfgrad.ir.attention import Attention
 from anfgrad.ir.graph import Atom, Graph, Node, free_vars, live_nodes
 from anfgrad.ir.importer import without_custom_rules
 from anfgrad.ir.types import nbytes
@@ -144,12 +145,17 @@ class Menus:
         """Peak bytes, seconds and FLOPs."""
         if largest_value(nodes) > chunk_bytes:
             graph = Graph(free_vars(nodes, outputs), nodes, outputs)
-            unsliced = self.costs.target.sharded_lengths
-            graph, _ = chunk(without_custom_rules(graph), chunk_bytes, unsliced)
+            graph, _ = chunk(without_custom_rules(graph), chunk_bytes, self.costs.target)
             nodes, outputs = graph.nodes, graph.outputs
         return self._memory.peak(nodes, outputs), *self.costs.of_nodes(nodes, outputs)
 
 
 def largest_value(nodes: tuple[Node, ...]) -> int:
     inner = (n for node in nodes for graph in node.op.graphs for g in graph.walk() for n in g.nodes)
-    return max((nbytes(v.type) for node in (*nodes, *inner) for v in node.outputs), default=0)
+    return max(map(_largest_in, (*nodes, *inner)), default=0)
+
+
+def _largest_in(node: Node) -> int:
+    if isinstance(node.op, Attention):
+        return math.prod(node.op.shape) * node.op.wide.itemsize
+    return max((nbytes(v.type) for v in node.outputs), default=0)

@@ -1,15 +1,38 @@
-"""Hands freed buffers back to the system, where they would otherwise break a budget.
+"""What glibc does with a CPU step's freed buffers.
 
-glibc keeps freed memory resident, and may then serve the next launch from somewhere else.
+With no budget it should keep them: to page them in again at each launch can take a quarter of the
+step. Under a budget it must hand them back, or it may serve the next launch from somewhere else.
 """
 
 import ctypes
+import os
 import sys
 from collections.abc import Sequence
 
 _LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
 # Less than this is not worth the page faults.
 _SLACK_BYTES = 2**22
+# From glibc's malloc.h.
+_TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD = -1, -2, -3
+# A thread's arena is made of heaps of this size, and gives one back unless the pad is as large.
+_HEAP_BYTES = 2**26
+_kept_bytes = 0
+
+
+def keep(size: int) -> None:
+    """Let the process reuse this many freed bytes. With 0, it is as glibc would have it."""
+    global _kept_bytes
+    is_tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
+    size = min(max(size, _kept_bytes), 2**31 - 1) if size else 0
+    if _LIBC and hasattr(_LIBC, "malloc_trim") and not is_tuned and size != _kept_bytes:
+        _LIBC.mallopt(_TRIM_THRESHOLD, max(size, _HEAP_BYTES))
+        _LIBC.mallopt(_TOP_PAD, _HEAP_BYTES if size else 2**17)
+        _LIBC.mallopt(_MMAP_THRESHOLD, _HEAP_BYTES if size else _HEAP_BYTES // 2)
+        _kept_bytes = size
+
+
+def bytes_worth_keeping(working_bytes: int) -> int | None:
+    return 2 * working_bytes if working_bytes > 4 * _SLACK_BYTES else None
 
 
 def launches_to_trim_before(

@@ -1,6 +1,7 @@
 """Launches a step's executables in order, and frees each value at its last use."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -89,6 +90,7 @@ class Schedule:
         self.graph, self.steps, self._place = graph, steps, place
         self._waits = waits and len(steps) > 1
         self._trims: set[int] = set()
+        self._kept_heap: int | None = None
         self.params = [param for param in graph.params if param.type is not TOKEN]
         read = dict.fromkeys(atom for step in steps for atom in step.part.inputs)
         self.constants = [atom for atom in read if isinstance(atom, Const)]
@@ -138,6 +140,8 @@ class Schedule:
 
     def load(self) -> list[Any]:
         """Bring the captured arrays to the device, before the first call, and return them."""
+        if self._kept_heap is not None:
+            heap.keep(self._kept_heap)
         captured = [_on_device(x, self._place.get(x)) for x in self.constants]
         self._rest[: len(captured)] = captured
         return captured + [x for loop in self._loops for x in loop.body.load()]
@@ -145,7 +149,10 @@ class Schedule:
     def keep_heap_within(self, limit: float) -> None:
         """For a CPU, where the process's resident memory is what a budget is about."""
         entering, peaks = zip(*self._live_bytes(), strict=True)
-        self._trims = heap.launches_to_trim_before(peaks, entering, limit)
+        if limit == math.inf:
+            self._kept_heap = heap.bytes_worth_keeping(max(peaks) - entering[0])
+            return
+        self._trims, self._kept_heap = heap.launches_to_trim_before(peaks, entering, limit), 0
         for step, peak in zip(self.steps, peaks, strict=False):
             if isinstance(step, Repeat):
                 step.body.keep_heap_within(limit - peak + step.body.peak_bytes)

@@ -34,7 +34,7 @@ Row = dict[str, Any]
 MIB = 2**20
 SAMPLE_SECONDS = 0.2  # Short steps are repeated until one timing takes this long.
 MEMORY_SAMPLES = 3
-M_TRIM_THRESHOLD = -1  # From glibc's malloc.h.
+M_TRIM_THRESHOLD, M_TOP_PAD = -1, -2  # From glibc's malloc.h.
 
 
 class Trainer(Protocol):
@@ -112,9 +112,10 @@ def resident_growth(call: Callable[[], Any]) -> int | None:
         return high_water_bytes() - before
 
     # malloc_trim leaves the top of each thread's heap resident, which hides buffers of up to
-    # 32 MiB. With this setting, free() gives that back, from the first of these steps on.
+    # 32 MiB. With these settings, free() gives that back, from the first of these steps on.
     libc = ctypes.CDLL(None)
     libc.mallopt(M_TRIM_THRESHOLD, 0)
+    libc.mallopt(M_TOP_PAD, 0)
     return max(growth() for _ in range(MEMORY_SAMPLES))
 
 

@@ -7,6 +7,7 @@ from jax import Array, lax
 
 from anfgrad.ir import ops
 from anfgrad.ir.axes import has_plain_precision, other_axes, restore_order, swapped_precision
+from anfgrad.ir.carrier import carry, types_of_values
 from anfgrad.ir.graph import Op
 from anfgrad.ir.types import Type
 
@@ -21,11 +22,17 @@ def is_of_matrices(op: Op, types: Sequence[Type]) -> bool:
 
 
 def matrix_product(
-    x: Array, y: Array, op: ops.Prim, last: Sequence[int] = (-1, -1), wanted: int | None = None
+    x: Array,
+    y: Array,
+    op: ops.Prim,
+    last: Sequence[int] = (-1, -1),
+    wanted: int | None = None,
+    by_rows: bool = False,
 ) -> Array:
     """`last` has each operand's contiguous axis.
 
-    The operands change sides if the result's `wanted` last axis comes from the left one.
+    The operands change sides if the result's `wanted` last axis comes from the left one. With
+    `by_rows`, a left one whose summed axis is not its last is copied so that it is.
     """
     summed, batch = op.params["dimension_numbers"]
     in_order = zip(*sorted(zip(*summed, strict=True)), strict=True)
@@ -33,14 +40,28 @@ def matrix_product(
     precision, stack = op.params["precision"], range(len(batch[0]))
     from_left = range(len(stack), x.ndim - len(summed[0]))
     order = [*range(from_left.stop + len(sides[1][2]))]
-    if wanted in from_left:
+    changes_sides, result_size = wanted in from_left, math.prod(map(math.prod, (x.shape[: len(stack)], sides[0][2], sides[1][2])))
+    first, second = sides[::-1] if changes_sides else sides
+    is_turned = False
+    if by_rows and first[1] == len(stack):
+        # With the other operand on the left, it is the result that has to be transposed.
+        is_turned = result_size + second[0].size * (second[1] == len(stack)) < first[0].size
+    if changes_sides != is_turned:
         order = [*stack, *order[from_left.stop :], *from_left]
         sides, precision = sides[::-1], swapped_precision(precision)
     (left, i, rows), (right, j, columns) = sides
+    if by_rows and i == len(stack):
+        left, i = _fenced(left.mT), i + 1
     numbers = ([i], [j]), (stack, stack)
     product = lax.dot_general(left, right, numbers, precision, op.params["preferred_element_type"])
+    product = _fenced(product) if is_turned else product
     product = product.reshape(*product.shape[: len(stack)], *rows, *columns)
     return restore_order(product, order)
+
+
+def _fenced(x: Array) -> Array:
+    """XLA would fold a transpose beside it back into the product."""
+    return carry(ops.Fence(), [x], types_of_values([x]))[0]  # type: ignore[no-any-return]
 
 
 def _as_matrices(

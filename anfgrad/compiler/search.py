@@ -117,8 +117,9 @@ class Attempts:
             self._cache,
             has_budget=has_budget,
         )
-        if self.budget is not None and target.uses_host_heap:
-            schedule.keep_heap_within(schedule.peak_bytes if self.budget == "min" else self.budget)
+        if target.uses_host_heap:
+            limit = schedule.peak_bytes if self.budget == "min" else self.budget
+            schedule.keep_heap_within(math.inf if limit is None else limit)
         seconds = time.perf_counter() - start
         return Program(optimised, schedule, costs, self.budget, done.stages, seconds)
 

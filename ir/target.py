@@ -32,6 +32,9 @@ class Target:
     host_link_rate: float  # Bytes a second to the host.
     launch_seconds: float = 2e-4  # The host's time to launch one executable.
     kernel_seconds: float = 2e-6  # The least that a kernel takes, however small it is.
+    looped_kernel_seconds: float = 5e-6  # The same within a loop, where the next waits for it.
+    # In a stack of products, matrices with fewer elements run at half the rate.
+    fewest_threaded_elements: int = 0
 
     # Costs in passes over a value's bytes. To keep it for the backward pass, which reads it again.
     passes_to_keep: float = 1.0
@@ -50,7 +53,7 @@ class Target:
     attention_kernel: str | None = None
     # Whether a loop may take its count from data. An accelerator would wait for the host each trip.
     skips_at_run_time: bool = False
-    # It then takes keys in tiles of at most this many, so that a mask's data can exclude some.
+    # It then takes keys in tiles of this many, or of a quarter of all, so that a mask's data can exclude some.
     longest_masked_tile: int = 256
     # Of a message that sums gradients across devices: enough to hide a collective's latency.
     bucket_bytes: float = 25 * 2**20

@@ -12,6 +12,7 @@ from anfgrad.backend_xla.placement import Placement
 from anfgrad.backend_xla.rewrites.attention import with_attention_in_tiles
 from anfgrad.backend_xla.rewrites.cpu_convolutions import with_fast_convolutions
 from anfgrad.backend_xla.rewrites.cpu_products import with_fast_products
+from anfgrad.backend_xla.rewrites.cpu_random import with_fast_draws
 from anfgrad.backend_xla.rewrites.fences import (
     fence_in_sequence,
     fence_long_chains,
@@ -150,6 +151,7 @@ CPU_FORMS = Group[Partitioned, BackendConfig](
     "lower",
     {
         "cpu_products": lambda s, c: s.map_parts(partial(with_fast_products, target=c.target)),
+        "cpu_random": lambda s, c: s.map_parts(partial(with_fast_draws, target=c.target)),
         "cpu_convolutions": lambda s, c: s.map_parts(
             partial(with_fast_convolutions, target=c.target)
         ),

@@ -33,6 +33,7 @@ from anfgrad.ir.settings import cached_by_settings, for_our_code
 from anfgrad.ir.target import Target
 
 T = TypeVar("T")
+Axes = Sequence[int | None]
 # Rounding lets a product exceed the product of its operands' norms.
 _SLACK = 1.05
 
@@ -76,32 +77,32 @@ class _Tiles:
         wanted = window.wanted[axis]
         return jnp.minimum(wanted, last) if self.overhangs[axis] else wanted
 
-    def place(self, x: Array, like: int, window: _Window) -> tuple[list[Any], list[int]]:
-        """The starts and lengths of the window, in an array whose axes are those of an input."""
+    def place(self, x: Array, axes: Axes, window: _Window) -> tuple[list[Any], list[int]]:
+        """The starts and lengths of the window, in an array that has these of the scores' axes."""
         spans = [
             (np.int32(0), n)
             if axis is None or n <= window.sizes[axis]
             else (self.start(window, axis), window.sizes[axis])
-            for n, axis in zip(x.shape, self.op.axes_of(like), strict=True)
+            for n, axis in zip(x.shape, axes, strict=True)
         ]
         return [start for start, _ in spans], [n for _, n in spans]
 
-    def cut(self, x: Array, like: int, window: _Window) -> Array:
-        starts, sizes = self.place(x, like, window)
+    def cut(self, x: Array, axes: Axes, window: _Window) -> Array:
+        starts, sizes = self.place(x, axes, window)
         if tuple(sizes) == x.shape:
             return x
         return lax.dynamic_slice(x, starts, sizes, allow_negative_indices=False)
 
-    def put(self, whole: Array, part: Array, like: int, window: _Window) -> Array:
+    def put(self, whole: Array, part: Array, axes: Axes, window: _Window) -> Array:
         if part.shape == whole.shape:
             return part.astype(whole.dtype)
-        starts, _ = self.place(whole, like, window)
+        starts, _ = self.place(whole, axes, window)
         return lax.dynamic_update_slice(
             whole, part.astype(whole.dtype), starts, allow_negative_indices=False
         )
 
     def operand(self, i: int, window: _Window) -> Array:
-        return self.cut(self.inputs[i], i, window)
+        return self.cut(self.inputs[i], self.op.axes_of(i), window)
 
     def terms(self, window: _Window) -> list[Array]:
         """What the scalar graphs take after their first parameter."""
@@ -265,7 +266,7 @@ def _forward(tiles: _Tiles, zero: Array) -> list[Array]:
         output = mixed / totals
         output = output if has_weight is None else jnp.where(has_weight, output, 0)
         parts = (output, peaks, totals)
-        return [tiles.put(x, part, 0, at) for x, part in zip(results, parts, strict=True)]
+        return [tiles.put(x, part, op.axes_of(0), at) for x, part in zip(results, parts, strict=True)]
 
     return tiles.over_blocks(block, [jnp.full(x.shape, zero, x.dtype) for x in op.output_types])
 
@@ -281,14 +282,21 @@ def _backward(tiles: _Tiles, zero: Array) -> list[Array]:
     if not tiles.tiled.bands:
         tiles.find_ceilings()
 
+    def turned(i: int, items: Sequence[T]) -> tuple[T, ...]:
+        """The keys' and values' gradients are summed transposed, so that no tile has to be."""
+        return (*items[:-2], items[-1], items[-2]) if i in (1, 2) else tuple(items)
+
+    axes = {i: turned(i, op.axes_of(i)) for i in wrt}
+
     def block(sums: dict[int, Array], at: _Window) -> dict[int, Array]:
-        queries, peaks, scales, coupling, given = (tiles.cut(x, 0, at) for x in of_rows)
+        queries, peaks, scales, coupling, given = (tiles.cut(x, op.axes_of(0), at) for x in of_rows)
+        queries_turned, given_turned = queries.mT, given.mT
 
         def tile(sums: dict[int, Array], window: _Window) -> dict[int, Array]:
             def add(i: int, part: Callable[[Array], Array]) -> None:
                 if i in sums:
-                    old = tiles.cut(sums[i], i, window)
-                    sums[i] = tiles.put(sums[i], old + part(old), i, window)
+                    old = tiles.cut(sums[i], axes[i], window)
+                    sums[i] = tiles.put(sums[i], old + part(old), axes[i], window)
 
             def pull(back: Pullback, x: Array, ct: Array) -> Array | None:
                 found = pointwise(back.graph, [x, *tiles.terms(window), ct])
@@ -302,7 +310,7 @@ def _backward(tiles: _Tiles, zero: Array) -> list[Array]:
             keys, values = tiles.operand(1, window), tiles.operand(2, window)
             shares = tiles.without_repeats(jnp.exp(scores - peaks) * scales, window, [-2, -1])
             weights = tiles.weights(shares, window)
-            add(2, functools.partial(_product, "qk,qd->kd", weights, given, second, op.wide))
+            add(2, functools.partial(_product, "dq,qk->dk", given_turned, weights, second, op.wide))
             ct = _product("qd,kd->qk", given, values, second, op.wide).astype(weights.dtype)
             narrow = shares.astype(op.weight.param_types[0].dtype)
             if (of_shares := pull(of_weight, narrow, ct)) is None:
@@ -312,13 +320,14 @@ def _backward(tiles: _Tiles, zero: Array) -> list[Array]:
             if found is not None:
                 ct = jnp.broadcast_to(found, window.sizes).astype(queries.dtype)
                 add(0, functools.partial(_product, "qk,kd->qd", ct, keys, first, op.wide))
-                add(1, functools.partial(_product, "qk,qd->kd", ct, queries, first, op.wide))
+                add(1, functools.partial(_product, "dq,qk->dk", queries_turned, ct, first, op.wide))
             return sums
 
         return tiles.over_keys(tile, sums, at, lambda _: peaks)
 
-    sums = tiles.over_blocks(block, {i: jnp.full(op.operands[i].shape, zero, op.wide) for i in wrt})
-    return [sums[i].astype(op.operands[i].dtype) for i in wrt]
+    zeros = {i: jnp.full(turned(i, op.operands[i].shape), zero, op.wide) for i in wrt}
+    sums = tiles.over_blocks(block, zeros)
+    return [(sums[i].mT if i in (1, 2) else sums[i]).astype(op.operands[i].dtype) for i in wrt]
 
 
 def _summed_like(x: Array, window: _Window, like: Array) -> Array:

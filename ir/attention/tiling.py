@@ -19,7 +19,9 @@ from anfgrad.ir.types import nbytes, size
 _MOST_BANDS = 4
 # Finer tiles than this many along an axis skip hardly any more.
 _MOST_TILES = 64
-_HASH_FLOPS = 120
+_HASH_FLOPS = 60
+# Loops take longer to compile, so they must promise to be faster by this factor.
+_LEAST_GAIN = 1.15
 
 
 class Band(NamedTuple):
@@ -51,15 +53,17 @@ def tiling(op: Attention, target: Target) -> Tiling:
 def _candidates(op: Attention, target: Target, elements: int) -> Iterator[Tiling]:
     queries, keys = op.shape[-2:]
     # In whole rows, a mask's data could exclude nothing.
-    prefers_tiles = masks.reads_a_mask(op) and keys > target.longest_masked_tile
+    longest = max(target.longest_masked_tile, keys // _MOST_BANDS)
+    by_data = target.skips_at_run_time and masks.reads_a_mask(op) and keys > longest
     halvings = 0 if queries in target.sharded_lengths else math.ceil(math.log2(queries))
     for rows in (-(-queries // 2**i) for i in range(halvings + 1)):
-        widest = min(rows, target.longest_masked_tile) if prefers_tiles else rows
-        columns = -(-keys // -(-keys // widest))
+        if by_data and rows > longest and halvings:
+            continue
+        columns = -(-keys // -(-keys // (longest if by_data and queries < longest else rows)))
         fine = max(rows, -(-queries // _MOST_TILES)), max(columns, -(-keys // _MOST_TILES))
         excluded = masks.excluded_tiles(op, *fine)
-        if target.skips_at_run_time and (prefers_tiles or excluded.any()):
-            tile = _with_batch(op, target, elements, rows, columns)
+        if by_data or (target.skips_at_run_time and excluded.any()):
+            tile = _with_batch(op, target, elements, rows, columns, by_data=by_data)
             yield Tiling(tile, (), 1 - float(excluded.mean()))
         else:
             excluded &= excluded.any() and masks.every_row_sees_a_key(op)
@@ -88,11 +92,13 @@ def _bands(
 
 
 def _with_batch(
-    op: Attention, target: Target, elements: int, rows: int, columns: int
+    op: Attention, target: Target, elements: int, rows: int, columns: int, *, by_data: bool = False
 ) -> tuple[int, ...]:
     """As many examples and heads as fit. On a mesh, any of those axes may be split."""
     tile = [rows, columns]
-    for length in reversed(op.shape[:-2]):
+    for axis, length in reversed(list(enumerate(op.shape[:-2]))):
+        if by_data and any(x.shape[axis] > 1 for x in op.operands[3:]):
+            elements //= 4  # A tile is skipped only if all of its examples allow it.
         most = length if target.sharded_lengths else max(elements // math.prod(tile), 1)
         tile.insert(0, next(n for n in range(min(most, length), 0, -1) if length % n == 0))
     return tuple(tile)
@@ -136,7 +142,7 @@ def is_faster_whole(op: Attention, target: Target, *, has_gradient: bool) -> boo
         plain += _seconds(op, whole, target, is_gradient=True, is_kept=True)
         plain += target.keep_price * elements * op.weight.param_types[0].dtype.itemsize
         fused += _seconds(op, tiling(op, target), target, is_gradient=True)
-    return plain <= fused
+    return plain <= _LEAST_GAIN * fused
 
 
 def _product_flops(op: Attention, is_gradient: bool) -> tuple[int, int]:
@@ -176,8 +182,9 @@ def _seconds(
     in_cache = math.prod(tiled.tile) * op.wide.itemsize <= target.chunk_bytes < math.inf
     moved = passes * op.score.output_types[0].dtype.itemsize / (2 if in_cache else 1)
     each = (rest + scores * (not is_kept)) / target.matmul_rate(op.operands[0].dtype)
+    each *= 2 if rows * columns < target.fewest_threaded_elements else 1
     each += pointwise / target.vector_rate + moved / target.bandwidth
-    each += kernels * target.kernel_seconds / math.prod(tiled.tile)
+    each += kernels * (target.looped_kernel_seconds if is_sliced else target.kernel_seconds) / math.prod(tiled.tile)
     once = sum(map(nbytes, op.operands)) / target.bandwidth
     return once + tiled.share * math.prod(op.shape) * each
 

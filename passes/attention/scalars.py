@@ -22,7 +22,7 @@ from anfgrad.ir.importer import apply
 from anfgrad.ir.types import is_distributed, nbytes, size
 from anfgrad.passes.attention import layouts
 from anfgrad.passes.attention.layouts import Axis, Layout
-from anfgrad.passes.chunk.random_bits import can_draw_in_slices
+from anfgrad.ir.random_bits import can_draw_in_slices
 from anfgrad.passes.simplify.table import setting
 
 _DEEPEST = 48

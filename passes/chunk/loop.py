@@ -15,7 +15,7 @@ from anfgrad.ir.graph import Atom, Graph, Node, Var, free_vars, types_of
 from anfgrad.ir.importer import trace
 from anfgrad.ir.settings import for_our_code
 from anfgrad.ir.types import Type
-from anfgrad.passes.chunk.random_bits import bits_in_slice
+from anfgrad.ir.random_bits import bits_in_slice
 from anfgrad.passes.chunk.slicing import sliced_op
 
 BODY_NAME = "chunk"
@@ -151,7 +151,7 @@ class _Slice(Evaluator):
             return bind(op, args)
         start, size = self.span(node.outputs[0], flow.output)
         if op.name == "random_bits" and flow.inputs[0] is None:
-            return [bits_in_slice(node, args[0], flow.output, start, size)]
+            return [bits_in_slice(args[0], result, flow.output, start, size)]
         op = sliced_op(op, flow, size)
         if op.name == "iota" and op.params["dimension"] == flow.output:
             (offsets,) = bind(op.with_params(dtype=np.dtype(np.int32)), [])

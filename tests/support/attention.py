@@ -360,7 +360,7 @@ def trained(fn, system):
 @contextlib.contextmanager
 def in_tiles(at_run_time=True, **traits):
     """A device on which a tiny attention is worth fusing, in tiles of 32 scores."""
-    traits = {"tile_bytes": 128, "longest_masked_tile": 4, "kernel_seconds": 0} | traits
+    traits = {"tile_bytes": 128, "longest_masked_tile": 4, "looped_kernel_seconds": 0} | traits
     target = partial(accelerator, attention_kernel=None) if not at_run_time else device
     with target(**traits), mock.patch.object(tiling, "is_faster_whole", return_value=False):
         yield

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from anfgrad.ir import jax_compat, ops
 from anfgrad.ir.graph import Node
+from anfgrad.ir.types import Type
 
 
 def can_draw_in_slices(node: Node) -> bool:
@@ -26,10 +27,11 @@ def can_draw_in_slices(node: Node) -> bool:
     )
 
 
-def bits_in_slice(node: Node, keys: Array, axis: int, start: ArrayLike, size: int) -> Array:
+def bits_in_slice(
+    keys: Array, whole: Type, axis: int | None = None, start: ArrayLike = 0, size: int = 0
+) -> Array:
     """`axis` is one of the result's, and not one of the `keys`' own, which lead."""
-    whole = node.outputs[0].type
-    shape = (*whole.shape[:axis], size, *whole.shape[axis + 1 :])
+    shape = [size if at == axis else n for at, n in enumerate(whole.shape)]
     position = jnp.zeros(shape, np.uint32)
     for at in range(keys.ndim, len(shape)):
         index = lax.broadcasted_iota(np.uint32, shape, at)

@@ -27,7 +27,6 @@ CPU = Target(
     host_link_rate=math.inf,
     launch_seconds=6e-5,
     kernel_seconds=1e-6,
-    looped_kernel_seconds=2e-5,  # Each one wakes the other threads.
     fewest_threaded_elements=2**17,  # JAX 0.10 gives each of those to one thread, in turn.
     passes_to_keep=6.0,  # A large buffer is paged in afresh at every step.
     passes_if_fused=0.25,  # Fused loops are often unvectorised, so each node costs about alike.

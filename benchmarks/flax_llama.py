@@ -21,7 +21,7 @@ class Config:
     dtype: Any = jnp.bfloat16
     dropout: float = 0.0
     attention_dropout: float = 0.0
-    library_attention: bool = False
+    library_attention: str | None = None  # An implementation of `jax.nn.dot_product_attention`.
     lora_rank: int = 0
 
 
@@ -50,7 +50,7 @@ class Linear(nn.Module):
 
 def attention(q, k, v, mask, c):
     if c.library_attention:
-        return jax.nn.dot_product_attention(q, k, v, mask=mask)
+        return jax.nn.dot_product_attention(q, k, v, mask=mask, implementation=c.library_attention)
     k, v = (jnp.repeat(a, c.heads // c.kv_heads, axis=2) for a in (k, v))
     scores = jnp.einsum("bqhd,bkhd->bhqk", q, k).astype(jnp.float32) / q.shape[-1] ** 0.5
     weights = jax.nn.softmax(jnp.where(mask, scores, -1e30)).astype(c.dtype)

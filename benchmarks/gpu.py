@@ -5,6 +5,7 @@
   checkpoint     jax.jit, with jax.checkpoint on every block
   budgeted       anfgrad, in the memory that checkpoint needs
   scan           jax.jit of a scan over stacked blocks, with jax.checkpoint, where they are alike
+  cudnn          jax.jit, with cuDNN attention called by hand, for a transformer in bfloat16
   torch_compile  PyTorch with fused attention, for a GPT, where it is installed
 
 Weights and optimizer state are donated, and working memory is the peak less the arguments. With no
@@ -48,11 +49,12 @@ from benchmarks.workloads import shapes_of
 
 NAMES = ["gpt2", "gpt_deep", "resnet", "lstm", "llama_1b"]
 # Every workload's first pair runs before any later one, in case time runs out.
-PAIRS = [("jit", "anfgrad"), ("checkpoint", "budgeted"), ("scan", "torch_compile")]
+PAIRS = [("jit", "anfgrad"), ("checkpoint", "budgeted"), ("cudnn",), ("scan", "torch_compile")]
 VARIANTS = [variant for pair in PAIRS for variant in pair]
 BASELINES = {
     "jit": JAX_VARIANTS["plain"],
     "checkpoint": JAX_VARIANTS["checkpoint"],
+    "cudnn": JAX_VARIANTS["plain"],
     "scan": JAX_VARIANTS["scan_checkpoint"],
 }
 IN_BFLOAT16 = {"gpt2", "llama_1b"}
@@ -65,6 +67,7 @@ OPTIMIZERS = {
 # The most that a variant of ours may take of each column, as a share of its rival's.
 LIMITS = {
     ("anfgrad", "jit"): {"working MiB": 1.05, "moved GiB": 1.05, "kernels": 1.15, "step ms": 1.0},
+    ("anfgrad", "cudnn"): {"working MiB": 1.05, "moved GiB": 1.05, "step ms": 1.05},
     ("budgeted", "checkpoint"): {
         "working MiB": 1.0,
         "moved GiB": 1.0,
@@ -102,6 +105,8 @@ def measure(case: Case, variant: str, name: str | None, budget: int | None, roun
 
         measured = measure_alone(TorchTrainer(case, compiled=True), rounds)
         return {"compile s": measured.first_step_seconds} | timings(measured.row())
+    if variant == "cudnn":
+        case = case.changed(attention="cudnn")
     if variant in BASELINES:
         case = BASELINES[variant].rewritten(case)
     device, optimizer = device_named(name), OPTIMIZERS.get(case.name, OPTIMIZER)
@@ -151,6 +156,8 @@ def timings(row: Row) -> Row:
 def applies(variant: str, case: Case, is_present: bool) -> bool:
     if variant == "torch_compile":
         return is_present and case.name.startswith("gpt") and find_spec("torch") is not None
+    if variant == "cudnn":
+        return case.bfloat16 and case.options().get("attention", "") is None
     return variant not in BASELINES or BASELINES[variant].applies(case)
 
 
@@ -172,17 +179,19 @@ def targets(results: dict[str, dict[str, Row]]) -> Iterator[Row]:
     for name, rows in results.items():
         for (variant, rival), limits in LIMITS.items():
             ours, theirs = rows.get(variant, {}), rows.get(rival, {})
-            if (name, variant) == ("gpt2", "anfgrad"):
+            if (name, rival) == ("gpt2", "jit"):
                 limits = limits | {"compile s": 0.5}
             for column, limit in limits.items():
                 if column in ours and theirs.get(column):
                     ratio = ours[column] / theirs[column]
                     yield target(f"{name}: {variant} / {rival}, {column}", ratio, at_most=limit)
-            if "host waits" in ours:
+            if "host waits" in ours and rival != "cudnn":
                 yield target(f"{name}: {variant}, host waits", ours["host waits"], at_most=0)
             if "third loss" in ours and "third loss" in theirs:
                 error = abs(ours["third loss"] / theirs["third loss"] - 1)
-                yield target(f"{name}: {variant}, error in the third loss", error, at_most=0.01)
+                yield target(
+                    f"{name}: {variant} / {rival}, error in the third loss", error, at_most=0.01
+                )
 
 
 def main(argv: list[str] | None = None) -> None:

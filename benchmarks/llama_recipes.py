@@ -44,7 +44,7 @@ OPTIMIZERS = {
 }
 MODELS = {
     "float32": {"dtype": jnp.float32},
-    "library_attention": {"library_attention": True},
+    "library_attention": {"library_attention": "xla"},
     "attention_dropout": {"attention_dropout": 0.1},
     "scan": {"scan": True},
     "remat": {"remat": True},

@@ -8,7 +8,7 @@
   micro_N        N microbatches, accumulated in a scan, where examples do not mix
   chunked        a long sequence in 16 or 32 recomputed chunks: attention and logits, or time steps
   *_checkpoint   one or two of the last three, with jax.checkpoint on every block as well
-  torch          eager PyTorch, for gpt, where it is installed
+  torch          eager PyTorch, for gpt, gpt_long and llama, where it is installed
   torch_compile  the same under torch.compile
 
 Weights and optimizer state are donated. The first step includes tracing. Step time is the median of
@@ -53,7 +53,7 @@ def make_trainer(case: Case, variant: str) -> Trainer:
 def contenders(case: Case, variants: Sequence[str]) -> dict[str, Callable[[], Trainer]]:
     def applies(name: str) -> bool:
         if name in TORCH_VARIANTS:
-            return case.name == "gpt"
+            return case.name in ("gpt", "gpt_long", "llama")
         return name == "anfgrad" or JAX_VARIANTS[name].applies(case)
 
     return {name: partial(make_trainer, case, name) for name in variants if applies(name)}
@@ -105,8 +105,8 @@ def speed_targets(name: str, measured: dict[str, Row]) -> Iterator[Row]:
     ours = measured["anfgrad"]
     limits = [
         ("best of plain, fenced", ["plain", "fenced"], 1.15 if name == "mlp" else 1.05),
-        ("best JAX", JAX_VARIANTS, 1.05),
-        ("torch_compile", ["torch_compile"], 1.0),
+        ("best JAX", JAX_VARIANTS, {"gpt_long": 0.7, "gpt_window": 0.3}.get(name, 1.05)),
+        ("torch_compile", ["torch_compile"], 0.95 if name == "gpt" else 1.0),
     ]
     for label, rivals, limit in limits:
         if best := least(measured, "step ms", rivals):
@@ -127,7 +127,7 @@ def targets(results: Results, bfloat16: bool = False) -> Iterator[Row]:
         yield from loss_target(name, measured, bfloat16)
     for row in comparison(results, "step ms"):
         if row["workload"] == f"geometric mean of {len(REFERENCE_WORKLOADS)}":
-            for column, limit in zip(SPEEDS, (1.25, 1.0)):
+            for column, limit in zip(SPEEDS, (1.5, 1.5)):
                 if column in row:
                     yield target(f"geometric mean of {column}", row[column], at_least=limit)
 

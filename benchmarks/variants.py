@@ -50,6 +50,8 @@ class Variant(NamedTuple):
         options = case.options()
         if self.scan and _like_layers(options) < 2:
             return False
+        if self.chunks and "chunks" not in options:
+            return False
         if self.chunks and (options.get("length", 0) < LONG_SEQUENCE or options.get("attention")):
             return False
         if self.microbatches > 1:

@@ -40,7 +40,10 @@ def matrix_product(
     precision, stack = op.params["precision"], range(len(batch[0]))
     from_left = range(len(stack), x.ndim - len(summed[0]))
     order = [*range(from_left.stop + len(sides[1][2]))]
-    changes_sides, result_size = wanted in from_left, math.prod(map(math.prod, (x.shape[: len(stack)], sides[0][2], sides[1][2])))
+    changes_sides, result_size = (
+        wanted in from_left,
+        math.prod(map(math.prod, (x.shape[: len(stack)], sides[0][2], sides[1][2]))),
+    )
     first, second = sides[::-1] if changes_sides else sides
     is_turned = False
     if by_rows and first[1] == len(stack):

@@ -53,7 +53,7 @@ class Target:
     attention_kernel: str | None = None
     # Whether a loop may take its count from data. An accelerator would wait for the host each trip.
     skips_at_run_time: bool = False
-    # It then takes keys in tiles of this many, or of a quarter of all, so that a mask's data can exclude some.
+    # For a mask's data to exclude tiles, they then have this many keys, or a quarter of all.
     longest_masked_tile: int = 256
     # Of a message that sums gradients across devices: enough to hide a collective's latency.
     bucket_bytes: float = 25 * 2**20

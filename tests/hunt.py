@@ -24,7 +24,7 @@ _PATIENCE_SECONDS = 300
 _PREFIX = "outcome: "
 
 
-def run_here(seeds, on_mesh):
+def run_here(seeds, on_mesh, often):
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # XLA warns of each slow resharding.
     import tests.conftest  # noqa: F401  Its settings must come before JAX starts.
     from tests.support.dataflow_programs import check, random_program
@@ -32,18 +32,19 @@ def run_here(seeds, on_mesh):
     for seed in seeds:
         faulthandler.dump_traceback_later(_PATIENCE_SECONDS, exit=True)
         try:
-            outcome = {"passes": sorted(check(random_program(seed, on_mesh)))}
+            outcome = {"passes": sorted(check(random_program(seed, on_mesh, often)))}
         except Exception as error:
             outcome = {"failure": "".join(traceback.format_exception_only(error)).strip()}
         gc.freeze()  # What JAX has cached would make each full collection slower.
         print(_PREFIX + json.dumps(outcome), flush=True)
 
 
-def outcomes(first, stop, on_mesh):
+def outcomes(first, stop, on_mesh, often):
     """Each seed, with the passes that it reached or with its failure."""
     while first < stop:
         last = min(stop, first + _PROGRAMS_IN_A_CHILD)
         command = [sys.executable, "-m", "tests.hunt", str(first), str(last), "--here"]
+        command += ["--often", often] if often else []
         with subprocess.Popen(
             command + ["--mesh"] * on_mesh, stdout=subprocess.PIPE, text=True
         ) as child:
@@ -65,13 +66,14 @@ def main(argv=None):
     parser.add_argument("first", type=int, help="the first seed")
     parser.add_argument("stop", type=int, help="the seed after the last")
     parser.add_argument("--mesh", action="store_true", help="run on four devices")
+    parser.add_argument("--often", metavar="OPERATION", help="make half of the operations this one")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="stop after this long")
     parser.add_argument("--here", action="store_true", help="use no child process")
     options = parser.parse_args(argv)
     if options.here:
-        return run_here(range(options.first, options.stop), options.mesh)
+        return run_here(range(options.first, options.stop), options.mesh, options.often)
     start, count, reached, failed = time.monotonic(), 0, Counter(), []
-    for seed, outcome in outcomes(options.first, options.stop, options.mesh):
+    for seed, outcome in outcomes(options.first, options.stop, options.mesh, options.often):
         count += 1
         reached.update(outcome.get("passes", ()))
         if "failure" in outcome:

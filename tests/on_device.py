@@ -20,6 +20,7 @@ from benchmarks.measure import in_fresh_process
 # The most telling come first, in case time runs out.
 FILES = [
     "tests/system/test_training.py",
+    "tests/passes/attention/test_kernel.py",
     "tests/passes/outline/test_random_repeats.py",
     "tests/passes/test_softmax.py",
     "tests/system/test_mixed_programs.py",

@@ -14,7 +14,13 @@ from anfgrad.compiler.budget import Budget, show_bytes
 from anfgrad.compiler.pipeline import Config, optimise, prepare
 from anfgrad.compiler.program import Distribution, Program
 from anfgrad.compiler.room import room_as_placed, room_on_mesh
-from anfgrad.compiler.search import Attempts, NoPlanFitsError, best_program, first_guess, smallest_program
+from anfgrad.compiler.search import (
+    Attempts,
+    NoPlanFitsError,
+    best_program,
+    first_guess,
+    smallest_program,
+)
 from anfgrad.ir.errors import MemoryBudgetError, refuse
 from anfgrad.ir.graph import Atom, Graph
 from anfgrad.ir.source import here

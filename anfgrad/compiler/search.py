@@ -137,7 +137,10 @@ def compile_graph(
         target = target.on_mesh(max(map(device_count, sharded.values())), lengths)
 
     def search(target: Target) -> Program:
-        config, room = Config.of(target, fuses=fuse), room_as_placed(graph, boundary, budget, sharded)
+        config, room = (
+            Config.of(target, fuses=fuse),
+            room_as_placed(graph, boundary, budget, sharded),
+        )
         prepared = prepare(graph, dataclasses.replace(config, allowance=first_guess(budget, room)))
         room = room_as_placed(prepared.graph, boundary, budget, sharded)
         try:

@@ -18,11 +18,13 @@ def attention(program: Program) -> Section:
     """Layers that share a line and an outcome share a row."""
     every = (node.op for graph in program.graph.walk() for node in graph.nodes)
     planned = {
-        dataclasses.replace(op, chunk_bytes=math.inf): op for op in every if isinstance(op, Attention)
+        dataclasses.replace(op, chunk_bytes=math.inf): op
+        for op in every
+        if isinstance(op, Attention)
     }
     found, target = program.optimised.attentions, program.costs.target
     outcomes = (Row((_outcome(x, planned, target),), Line.at(where(x.source))) for x in found)
-    return Section("Attention", "", list(dict.fromkeys(outcomes)), "<", 6)
+    return Section("Attention", "", list(dict.fromkeys(outcomes)), "<", 6, is_prose=True)
 
 
 def _outcome(found: Found, planned: dict[Attention, Attention], target: Target) -> str:

@@ -67,6 +67,7 @@ class Section:
     on_screen: int  # How many rows the text has room for.
     brief: Sequence[Row] = ()  # Fewer rows that say the same, for the text.
     digest: str = ""  # The rows run on after the summary, where the text has room for none.
+    is_prose: bool = False  # Whether each row is a sentence, which the text gives whole.
 
 
 def headline(name: str, program: Program, unplanned: Program | None) -> str:

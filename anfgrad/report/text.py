@@ -23,6 +23,13 @@ def _lines(section: Section) -> Iterator[str]:
     title += f": {section.summary}{section.digest}" if section.summary else ""
     wrapped = textwrap.wrap(title, _WIDTH, subsequent_indent="  ", max_lines=3, placeholder=" ...")
     yield from map(_printable, wrapped)
+    if section.is_prose:
+        for row in rows:
+            sentence = _printable(f"{row.line or 'a library'}: {' '.join(row.cells)}")
+            yield from textwrap.wrap(
+                sentence, _WIDTH, initial_indent="  ", subsequent_indent=" " * 4
+            )
+        return
     # Where source text follows, a long name must leave room for it.
     widest = _WIDEST_CELL if any(row.line for row in rows) else _WIDTH
     table = [

@@ -68,7 +68,9 @@ class Execution:
             return self._search(budget)
 
     def _search(self, budget: Budget) -> Program:
-        return compile_graph(self.closed.graph, self.boundary, self.executables, budget, fuse=self.options.fuse)
+        return compile_graph(
+            self.closed.graph, self.boundary, self.executables, budget, fuse=self.options.fuse
+        )
 
     @property
     def program(self) -> Program:

@@ -15,7 +15,6 @@ import string
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -171,7 +170,7 @@ class _Tiles:
     def find_ceilings(self) -> None:
         """The most that a score can be in each tile."""
         op, tile = self.op, self.tiled.tile
-        known = masks.ceilings(op, *tile[-2:], product=np.nan)
+        known = masks.ceilings(op, tile[-2], tile[-1], product=np.nan)
         needs_norms = np.any(masks.excluded_tiles(op, *tile[-2:]) & np.isnan(known))
         if not (needs_norms or masks.reads_a_mask(op)):
             known = np.clip(np.nan_to_num(known, nan=np.inf), self.lowest, -self.lowest)
@@ -180,10 +179,15 @@ class _Tiles:
         queries, keys = (jnp.square(x.astype(op.wide)).sum(-1) for x in self.inputs[:2])
         norms = _ranges(queries[..., None], tile).high * _ranges(keys[..., None, :], tile).high
         most = (_SLACK * jnp.sqrt(norms)).astype(op.score.param_types[0].dtype)
-        params = [Interval(-most, most), *(_ranges(x, tile) for x in self.inputs[3 : len(op.operands)])]
+        params = [
+            Interval(-most, most),
+            *(_ranges(x, tile) for x in self.inputs[3 : len(op.operands)]),
+        ]
         for axis, (n, size) in enumerate(zip(op.shape, tile, strict=True)):
             shape = (-1, *[1] * (len(tile) - axis - 1))
-            params.append(Interval(*(x.reshape(shape).astype(np.int32) for x in masks.spans(n, size))))
+            params.append(
+                Interval(*(x.reshape(shape).astype(np.int32) for x in masks.spans(n, size)))
+            )
         high = intervals(op.score, params, jnp)[op.score.outputs[0]].high.astype(op.wide)
         high = jnp.where(jnp.isnan(high), np.inf, jnp.maximum(high, self.lowest))
         counts = [-(-n // size) for n, size in zip(op.shape, tile, strict=True)]
@@ -210,7 +214,11 @@ def _product(
     batch = batch if like is None else tuple(map(min, batch, like.shape))
     names = [
         "".join(name for name, n in zip(string.ascii_uppercase, shape, strict=False) if n > 1) + own
-        for shape, own in zip((x.shape[:-2], y.shape[:-2], batch), last_axes.replace("->", ",").split(","), strict=True)
+        for shape, own in zip(
+            (x.shape[:-2], y.shape[:-2], batch),
+            last_axes.replace("->", ",").split(","),
+            strict=True,
+        )
     ]
     x, y = (a.reshape(*(n for n in a.shape[:-2] if n > 1), *a.shape[-2:]) for a in (x, y))
     formula = "{},{}->{}".format(*names)
@@ -243,6 +251,8 @@ def _forward(tiles: _Tiles, zero: Array) -> list[Array]:
 
         def tile(old: _Rows, window: _Window) -> _Rows:
             _, scores = tiles.scores(queries, window)
+            if not tiles.tiled.bands:  # Computed twice, a huge score could pass its own peak.
+                (scores,) = carry(ops.Fence(), [scores], types_of_values([scores]))
             peaks = jnp.maximum(old.peaks, scores.max(-1, keepdims=True))
             powers = tiles.without_repeats(jnp.exp(scores - peaks), window, [-1])
             weights, values = tiles.weights(powers, window), tiles.operand(2, window)
@@ -252,7 +262,9 @@ def _forward(tiles: _Tiles, zero: Array) -> list[Array]:
                 decay = jnp.exp(old.peaks - peaks)
                 totals, mixed = totals + decay * old.totals, mixed + decay * old.mixed
             if (has_weight := old.has_weight) is not None:
-                has_weight |= (tiles.weights(jnp.ones_like(powers) * np.nan, window) != 0).any(-1, keepdims=True)
+                has_weight |= (tiles.weights(jnp.ones_like(powers) * np.nan, window) != 0).any(
+                    -1, keepdims=True
+                )
             return _Rows(peaks, totals, mixed, has_weight)
 
         column = jnp.zeros((*at.sizes[:-1], 1), op.wide)
@@ -266,7 +278,9 @@ def _forward(tiles: _Tiles, zero: Array) -> list[Array]:
         output = mixed / totals
         output = output if has_weight is None else jnp.where(has_weight, output, 0)
         parts = (output, peaks, totals)
-        return [tiles.put(x, part, op.axes_of(0), at) for x, part in zip(results, parts, strict=True)]
+        return [
+            tiles.put(x, part, op.axes_of(0), at) for x, part in zip(results, parts, strict=True)
+        ]
 
     return tiles.over_blocks(block, [jnp.full(x.shape, zero, x.dtype) for x in op.output_types])
 
@@ -308,7 +322,8 @@ def _backward(tiles: _Tiles, zero: Array) -> list[Array]:
             sums, (first, second) = dict(sums), op.precisions
             products, scores = tiles.scores(queries, window)
             keys, values = tiles.operand(1, window), tiles.operand(2, window)
-            shares = tiles.without_repeats(jnp.exp(scores - peaks) * scales, window, [-2, -1])
+            powers = jnp.exp(jnp.minimum(scores - peaks, 0))  # These may round another way.
+            shares = tiles.without_repeats(powers * scales, window, [-2, -1])
             weights = tiles.weights(shares, window)
             add(2, functools.partial(_product, "dq,qk->dk", given_turned, weights, second, op.wide))
             ct = _product("qd,kd->qk", given, values, second, op.wide).astype(weights.dtype)

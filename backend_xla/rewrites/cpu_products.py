@@ -46,7 +46,12 @@ def with_fast_products(graph: Graph, is_sharded: bool, target: Target) -> Graph:
                 continue
             (result,) = node.outputs
             last = [comes_last.get(x, x.type.ndim - 1) for x in node.inputs]
-            static = node.op, tuple(last), goes_last.get(result), target.copies_left_operands and not is_sharded
+            static = (
+                node.op,
+                tuple(last),
+                goes_last.get(result),
+                target.copies_left_operands and not is_sharded,
+            )
             product = apply(
                 builder, matrix_product, builder.read(node.inputs), node.source, *static
             )

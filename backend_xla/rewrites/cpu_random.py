@@ -35,7 +35,9 @@ def with_fast_draws(graph: Graph, is_sharded: bool, target: Target) -> Graph:
     def unrolled(builder: Builder, node: Node) -> Sequence[Atom] | None:
         """The bits are the hash's two words, exclusive-ored."""
         made = builder.producer.get(node.inputs[0])
-        if not (made and made.op.name == "threefry2x32" and made.outputs == node.inputs and gains(node)):
+        if not (
+            made and made.op.name == "threefry2x32" and made.outputs == node.inputs and gains(node)
+        ):
             return None
         bits = apply(builder, _bits, made.inputs, node.source)
         # XLA takes integer arithmetic to be cheap, and would repeat it for every reader.

@@ -17,7 +17,6 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from anfgrad.ir.graph import Atom, Graph, Op, fresh
@@ -73,7 +72,7 @@ class Attention(Op):
     def wide(self) -> np.dtype:
         """The type of every sum."""
         dtypes = (self.score.output_types[0].dtype, self.dtype)
-        return np.dtype(jnp.promote_types(max(dtypes, key=lambda d: d.itemsize), np.float32))
+        return np.dtype(np.float64 if np.float64 in dtypes else np.float32)
 
     @property
     def forward_types(self) -> tuple[Type, Type, Type]:

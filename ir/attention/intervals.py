@@ -22,7 +22,7 @@ class Interval(NamedTuple):
 
 
 def anything(dtype: np.dtype) -> Interval:
-    ends: tuple[Any, Any] = (False, True) if dtype == bool else (np.nan, np.nan)
+    ends: tuple[Any, Any] = (False, True) if dtype == np.bool_ else (np.nan, np.nan)
     if jnp.issubdtype(dtype, jnp.integer):
         ends = jnp.iinfo(dtype).min, jnp.iinfo(dtype).max
     return Interval(*(np.asarray(end, dtype) for end in ends))
@@ -44,13 +44,13 @@ def intervals(graph: Graph, params: Sequence[Interval], xp: ModuleType) -> dict[
 
 def _of_node(xp: ModuleType, node: Node, *operands: Interval) -> Interval | None:
     name, dtype = node.op.name, node.outputs[0].type.dtype
-    if name == "convert_element_type" and dtype == bool:
-        return _differ(xp, *operands, Interval(0, 0))
-    if name == "select_n" and node.inputs[0].type.dtype != bool:
+    if name == "convert_element_type" and dtype == np.bool_:
+        return _differ(xp, operands[0], Interval(0, 0))
+    if name == "select_n" and node.inputs[0].type.dtype != np.bool_:
         return None
     if name == "integer_pow" and isinstance(node.op, ops.Prim) and node.op.params["y"] == 2:
         name = "square"
-    rules = _LOGICAL if dtype == bool else _FLOATING
+    rules = _LOGICAL if dtype == np.bool_ else _FLOATING
     if jnp.issubdtype(dtype, jnp.integer):
         rules = _INTEGRAL
     if (rule := rules.get(name)) is None:
@@ -124,13 +124,14 @@ def _negated(_: ModuleType, x: Interval) -> Interval:
     return Interval(~x.high, ~x.low)
 
 
-_COMMON: dict[str, Callable[..., Interval]] = {
+Rules = dict[str, Callable[..., Interval]]
+_COMMON: Rules = {
     **dict.fromkeys(("convert_element_type", "copy", "name", "stop_gradient"), lambda _, x: x),
     "select_n": _select,
     "max": _rising("maximum"),
     "min": _rising("minimum"),
 }
-_LOGICAL = _COMMON | {
+_LOGICAL: Rules = _COMMON | {
     "and": _rising("logical_and"),
     "or": _rising("logical_or"),
     "not": _negated,
@@ -141,7 +142,7 @@ _LOGICAL = _COMMON | {
     "ne": _differ,
     "eq": lambda xp, x, y: _negated(xp, _differ(xp, x, y)),
 }
-_ARITHMETIC = {
+_ARITHMETIC: Rules = {
     "add": _rising("add"),
     "sub": lambda _, x, y: Interval(x.low - y.high, x.high - y.low),
     "neg": lambda _, x: Interval(-x.high, -x.low),
@@ -150,12 +151,12 @@ _ARITHMETIC = {
     "square": _square,
 }
 _MAY_WRAP = {*_ARITHMETIC, "convert_element_type"}
-_INTEGRAL = (_COMMON | _ARITHMETIC) | {
+_INTEGRAL: Rules = (_COMMON | _ARITHMETIC) | {
     "sign": _rising("sign"),
     "div": _of_naturals(lambda x, y: Interval(x.low // y.high, x.high // y.low)),
     "rem": _of_naturals(lambda x, y: Interval(0 * x.low, y.high - 1)),
 }
-_FLOATING = (_COMMON | _ARITHMETIC) | {
+_FLOATING: Rules = (_COMMON | _ARITHMETIC) | {
     **{name: _rising(name) for name in ("exp", "log", "log1p", "sqrt", "tanh", "floor", "ceil")},
     "div": _quotient,
     "pow": _power,

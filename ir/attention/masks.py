@@ -46,7 +46,7 @@ def score_range(
 
 
 def spans(length: int, size: int) -> tuple[np.ndarray, np.ndarray]:
-    """The first and the last index of each tile along an axis. The last tile may overlap another."""
+    """The first and the last index of each tile along an axis. The last may overlap another."""
     starts = np.minimum(np.arange(0, length, size), length - size)
     return starts, starts + size - 1
 
@@ -62,7 +62,7 @@ def excluded_tiles(op: Attention, rows: int, columns: int) -> np.ndarray:
 
 
 def every_row_sees_a_key(op: Attention) -> bool:
-    """Only the usual ones are tried: the first, the last, and the query's own on either diagonal."""
+    """The keys that are tried are the first, the last, and the query's own on either diagonal."""
     queries, keys = op.shape[-2:]
     rows = np.arange(queries)[:, None]
     tried = np.clip(np.hstack([0 * rows, rows, rows + keys - queries, rows + keys]), 0, keys - 1)

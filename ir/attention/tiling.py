@@ -20,8 +20,6 @@ _MOST_BANDS = 4
 # Finer tiles than this many along an axis skip hardly any more.
 _MOST_TILES = 64
 _HASH_FLOPS = 60
-# Loops take longer to compile, so they must promise to be faster by this factor.
-_LEAST_GAIN = 1.15
 
 
 class Band(NamedTuple):
@@ -137,12 +135,17 @@ def recomputed_flops(op: Attention, target: Target) -> float:
 def is_faster_whole(op: Attention, target: Target, *, has_gradient: bool) -> bool:
     """Whether it is faster to compute every score at once, and to keep the weights."""
     whole, elements = Tiling(op.shape, (Band((0,), (0,), op.shape[-1]),), 1.0), math.prod(op.shape)
-    plain, fused = _seconds(op, whole, target, is_gradient=False), cost(op, target)[0]
+    tiled = tiling(op, target)
+    # That quirk picks among tiles. It is not worth an array of scores, which would leave the cache.
+    target = dataclasses.replace(target, fewest_threaded_elements=0)
+    if not tiled.bands and any(x.shape[-2] > 1 for x in op.operands[3:]):
+        tiled = tiled._replace(share=1.0)  # Its data may leave rows with no key, which take all.
+    plain, fused = (_seconds(op, x, target, is_gradient=False) for x in (whole, tiled))
     if has_gradient:
         plain += _seconds(op, whole, target, is_gradient=True, is_kept=True)
         plain += target.keep_price * elements * op.weight.param_types[0].dtype.itemsize
-        fused += _seconds(op, tiling(op, target), target, is_gradient=True)
-    return plain <= _LEAST_GAIN * fused
+        fused += _seconds(op, tiled, target, is_gradient=True)
+    return plain <= fused
 
 
 def _product_flops(op: Attention, is_gradient: bool) -> tuple[int, int]:
@@ -178,13 +181,13 @@ def _seconds(
     passes, kernels = ((7, 8) if is_kept else (10, 16)) if is_gradient else (5, 12)
     features = sum(type.shape[-1] for type in op.operands[1:3])
     is_sliced = tiled.tile != op.shape
-    passes += (4 if is_gradient else 2) * is_sliced * features * (1 / rows + 1 / columns) / 2
+    slices = (2 if is_gradient else 1) * is_sliced * features * (1 / rows + 1 / columns)
     in_cache = math.prod(tiled.tile) * op.wide.itemsize <= target.chunk_bytes < math.inf
-    moved = passes * op.score.output_types[0].dtype.itemsize / (2 if in_cache else 1)
+    moved = (passes + slices) * op.score.output_types[0].dtype.itemsize / (2 if in_cache else 1)
     each = (rest + scores * (not is_kept)) / target.matmul_rate(op.operands[0].dtype)
     each *= 2 if rows * columns < target.fewest_threaded_elements else 1
     each += pointwise / target.vector_rate + moved / target.bandwidth
-    each += kernels * (target.looped_kernel_seconds if is_sliced else target.kernel_seconds) / math.prod(tiled.tile)
+    each += kernels * target.looped_kernel_seconds / math.prod(tiled.tile)
     once = sum(map(nbytes, op.operands)) / target.bandwidth
     return once + tiled.share * math.prod(op.shape) * each
 

@@ -1,4 +1,4 @@
-"""Finds each attention, and fuses it: into the target's kernel, or into one node that runs in tiles.
+"""Finds each attention, and fuses it: into the target's kernel, or into a node that runs in tiles.
 
 It runs before layers are shared, while a mask's own graph still lies beside its readers.
 """
@@ -39,7 +39,9 @@ class Found(NamedTuple):
     reason: str = ""  # Why it is not fused, or not by the target's kernel.
 
 
-def fuse_attention(graph: Graph, target: Target, allowance: float) -> tuple[Graph, tuple[Found, ...]]:
+def fuse_attention(
+    graph: Graph, target: Target, allowance: float
+) -> tuple[Graph, tuple[Found, ...]]:
     if not {"dot_general", "exp", "reduce_sum"} <= graph.features:
         return graph, ()
     graph, fuser = rewrite(graph, {ops.Call: [_inlined]}, share=False), _Fuser(target, allowance)
@@ -127,10 +129,10 @@ class _Fuser:
             except (RuntimeError, ValueError) as error:  # JAX's own checks, or no library.
                 reason = f"cuDNN is refused by JAX ({str(error).strip().partition(chr(10))[0]})"
         whole = math.prod(op.shape) * op.wide.itemsize
-        if whole <= max(min(most, target.chunk_bytes), target.smallest_chunk_bytes):
-            if tiling.is_faster_whole(op, target, has_gradient=has_gradient):
-                kept = "keeping its scores is faster, and they fit"
-                raise NotFusedError(f"{reason}, and {kept}" if reason else kept)
+        fits = whole < max(min(most, target.chunk_bytes), target.smallest_chunk_bytes)
+        if fits and tiling.is_faster_whole(op, target, has_gradient=has_gradient):
+            kept = "keeping its scores is faster, and they fit"
+            raise NotFusedError(f"{kept} ({reason})" if reason else kept)
         return Found(source, op, None, reason)
 
 
@@ -151,7 +153,9 @@ def _invariant_operands(node: Node) -> Sequence[Any]:
 def _squares(match: Match) -> list[Atom]:
     """The operands that have an entry for each pair of a query and a key."""
     return [
-        x.array for x in match.operands[3:] if {match.query, match.key} <= {*layouts.axes_in(x.layout)}
+        x.array
+        for x in match.operands[3:]
+        if {match.query, match.key} <= {*layouts.axes_in(x.layout)}
     ]
 
 

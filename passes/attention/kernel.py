@@ -6,7 +6,7 @@ number, in which a row with no visible key is lost, so it is never given such a 
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,7 @@ _WIDEST_HEAD = 128
 _SAME = ("convert_element_type", "copy", "name")
 
 
-class Unsuited(Exception):  # noqa: N818
+class Unsuited(Exception):
     """Its message says what the kernel lacks."""
 
 
@@ -50,7 +50,11 @@ def kernel_call(op: Attention, target: Target) -> KernelCall:
     if not (depth := keys.shape[-1]) == values.shape[-1] <= _WIDEST_HEAD or depth % 8:
         raise Unsuited(f"takes heads of one size, a multiple of 8 up to {_WIDEST_HEAD}")
     shared = [n == 1 for n, full in zip(keys.shape, op.shape[:-2], strict=False) if full > 1]
-    if queries.shape[:-1] != op.shape[:-1] or keys.shape != values.shape or shared != sorted(shared):
+    if (
+        queries.shape[:-1] != op.shape[:-1]
+        or keys.shape != values.shape
+        or shared != sorted(shared)
+    ):
         raise Unsuited("lets only heads share their keys and values")
     if any(node.op.name not in _SAME for node in op.weight.nodes) or op.unshifted is not None:
         raise Unsuited("has no such dropout or softmax")
@@ -93,7 +97,11 @@ def _scale_and_fills(op: Attention) -> tuple[float, set[float] | None]:
             fills.add(others[-1])
         elif name in ("add", "sub"):
             adds = True
-        elif name not in _SAME or not jnp.issubdtype(node.outputs[0].type.dtype, jnp.floating) or node.outputs[0].type.dtype.itemsize < 2:
+        elif (
+            name not in _SAME
+            or not jnp.issubdtype(node.outputs[0].type.dtype, jnp.floating)
+            or node.outputs[0].type.dtype.itemsize < 2
+        ):
             scale = math.nan
     if not math.isfinite(scale):
         raise Unsuited("only scales and masks the scores")
@@ -123,7 +131,7 @@ def _is_all(op: Attention, is_causal: bool, window: int | None) -> bool:
     return bool(is_plain and (before <= masks.strong_fill(op)).all() and (window or 0) >= 0)
 
 
-def by_kernel(queries: Array, keys: Array, values: Array, *rest: Array) -> Array:
+def by_kernel(queries: Array, keys: Array, values: Array, *rest: Any) -> Array:
     """The first three are `(examples, length, heads, features)`, and the others as the op's.
 
     After them come the op, its `KernelCall`, and how many of its axes are those of examples.
@@ -132,7 +140,9 @@ def by_kernel(queries: Array, keys: Array, values: Array, *rest: Array) -> Array
     mask = sees = None
     if call.has_mask:
         rank = len(op.shape)
-        indices = [lax.iota(np.int32, n).reshape(-1, *[1] * (rank - i - 1)) for i, n in enumerate(op.shape)]
+        indices = [
+            lax.iota(np.int32, n).reshape(-1, *[1] * (rank - i - 1)) for i, n in enumerate(op.shape)
+        ]
         zero = jnp.zeros([1] * rank, op.score.param_types[0].dtype)
         mask = pointwise(op.score, [zero, *others, *indices])[0] == 0
         groups = [(mask.shape[at], op.shape[at]) for at in (slice(split), slice(split, -2))]

@@ -149,7 +149,9 @@ class Matcher:
             layout = self._joined(node, inside)
         (result,) = node.outputs
         is_row = role in (R.PEAK, R.NO_PEAK, R.TOTAL, R.INVERSE, R.LOG_TOTAL)
-        if layout is None or not (is_row or size(result.type) == layouts.length(layouts.axes_in(layout))):
+        if layout is None or not (
+            is_row or size(result.type) == layouts.length(layouts.axes_in(layout))
+        ):
             raise NotFusedError(f"{_named(node)} mixes or repeats its axes")
         self._role[result], self._layout[result] = role, layout
         before = self._role[inside[0]]
@@ -169,7 +171,9 @@ class Matcher:
         if name == "integer_pow" and setting(node, "y") == -1:
             name = "reciprocal"
         constants = map(self._origins.constant, node.inputs)
-        numbers = [role if x is None else x.item() for role, x in zip(roles, constants, strict=True)]
+        numbers = [
+            role if x is None else x.item() for role, x in zip(roles, constants, strict=True)
+        ]
         role = _STEPS.get((name, *numbers)) or _STEPS.get((name, *roles))
         if is_jax_backward(node):
             raise NotFusedError("jax.grad's backward pass reads its scores. Use ag.grad")
@@ -229,7 +233,8 @@ class Matcher:
         """As `softmax(where=...)` does, which sums only where the score is not -inf."""
         producer = self._scalars.builder.producer
         kept, hidden = (
-            producer.get(without_casts(producer, x)) for x in (self._scalar(scaled), self._scores[0])
+            producer.get(without_casts(producer, x))
+            for x in (self._scalar(scaled), self._scores[0])
         )
         return bool(
             kept
@@ -293,13 +298,19 @@ class Matcher:
         free, sides = iter(scored[len(batch[0]) :]), []
         for x, its_summed, its_batch in zip(node.inputs, summed, batch, strict=True):
             known = dict(zip((*its_summed, *its_batch), (*depth, *scored), strict=False))
-            sides.append(Operand(x, tuple(known[i] if i in known else next(free) for i in range(x.type.ndim))))
+            sides.append(
+                Operand(
+                    x, tuple(known[i] if i in known else next(free) for i in range(x.type.ndim))
+                )
+            )
         queries, keys = sides[:: 1 if key in layouts.axes_in(sides[1].layout) else -1]
         return queries, keys, layouts.axes_in(depth)
 
     def _smallest(self, operand: Operand, needed: Sequence[Axis]) -> Operand:
         """From before its rearrangements, and so before keys are repeated for each head."""
-        while (node := self._origins.producer.get(operand.array)) and layouts.is_rearrangement(node):
+        while (node := self._origins.producer.get(operand.array)) and layouts.is_rearrangement(
+            node
+        ):
             if (before := layouts.of_operand(node, operand.layout)) is None:
                 break
             dropped = {*layouts.axes_in(operand.layout)}.difference(layouts.axes_in(before))

@@ -5,6 +5,7 @@ that only those are operands, and each tile makes its own part.
 """
 
 import functools
+import math
 from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
@@ -19,10 +20,10 @@ from anfgrad.ir.builder import Builder
 from anfgrad.ir.families import ELEMENTWISE
 from anfgrad.ir.graph import Atom, Const, Graph, Node, Var, fresh, is_scalar
 from anfgrad.ir.importer import apply
+from anfgrad.ir.random_bits import can_draw_in_slices
 from anfgrad.ir.types import is_distributed, nbytes, size
 from anfgrad.passes.attention import layouts
-from anfgrad.passes.attention.layouts import Axis, Layout
-from anfgrad.ir.random_bits import can_draw_in_slices
+from anfgrad.passes.attention.layouts import Axis, Layout, is_rearrangement
 from anfgrad.passes.simplify.table import setting
 
 _DEEPEST = 48
@@ -50,30 +51,37 @@ class Origins:
         self.constants = constants
         self.producer: dict[Atom, Node] = {v: node for node in graph.nodes for v in node.outputs}
         self.pattern = functools.cache(_pattern)
-        self._bytes: dict[Atom, int] = {}
+        self._bytes: dict[Atom, float] = {}
 
     def constant(self, atom: Atom) -> np.generic | None:
         """The number that every element is."""
         if (node := self.producer.get(atom)) is None:
             return getattr(self.constants.get(atom, atom), "scalar", None)
         is_cast = node.op.name == "convert_element_type"
-        if layouts.is_rearrangement(node) or (is_cast and jnp.issubdtype(atom.type.dtype, jnp.floating)):
+        if is_rearrangement(node) or (is_cast and jnp.issubdtype(atom.type.dtype, jnp.floating)):
             with np.errstate(all="ignore"):
                 number = self.constant(node.inputs[0])
                 return None if number is None else number.astype(atom.type.dtype)
         return None
 
-    def least_bytes(self, atom: Atom, depth: int = 0) -> int:
-        """Of the operands from which a tile could make its part of `atom`."""
+    def is_made_in_tiles(self, atom: Atom) -> bool:
+        """Whether what it is made from takes hardly more memory than it does."""
+        return self._bytes_of_sources(atom, 0) <= 1.125 * nbytes(atom.type)
+
+    def _bytes_of_sources(self, atom: Atom, depth: int) -> float:
+        """The least from which a tile could make its part of `atom`."""
         if atom not in self._bytes:
-            node, least = self.producer.get(atom), nbytes(atom.type)
+            node, total = self.producer.get(atom), math.inf
             if isinstance(known := self.constants.get(atom, atom), Const):
-                least = 0 if is_scalar(known) or self.pattern(known) else least
+                total = 0 if is_scalar(known) or self.pattern(known) else total
             elif node and (node.op.name == "iota" or _is_drawn(node)):
-                least = 0
-            elif node and depth < _DEEPEST and (is_pointwise(node) or layouts.is_rearrangement(node)):
-                least = min(least, sum(self.least_bytes(x, depth + 1) for x in {*node.inputs}))
-            self._bytes[atom] = least
+                total = 0
+            elif node and depth < _DEEPEST and (is_pointwise(node) or is_rearrangement(node)):
+                each = (
+                    (self._bytes_of_sources(x, depth + 1), nbytes(x.type)) for x in {*node.inputs}
+                )
+                total = sum(map(min, each))
+            self._bytes[atom] = total
         return self._bytes[atom]
 
 
@@ -98,13 +106,17 @@ def _pattern(constant: Const) -> _Pattern | None:
     if len(axes) == 1 and dtype.kind in "iu":
         is_range = np.array_equal(np.ravel(value), np.arange(size(constant.type)))
         return _Pattern(axes) if is_range else None
-    if len(axes) != 2 or not np.array_equal((x := np.asarray(value).squeeze())[1:, 1:], x[:-1, :-1]):
+    if len(axes) != 2 or not np.array_equal(
+        (x := np.asarray(value).squeeze())[1:, 1:], x[:-1, :-1]
+    ):
         return None
     diagonals = np.concatenate([x[:0:-1, 0], x[0]])
     starts = [0, *np.flatnonzero(diagonals[1:] != diagonals[:-1]) + 1]
     if len(starts) > 3:
         return None
-    return _Pattern(axes, tuple((int(i) + 1 - len(x), Const.number(diagonals[i], dtype)) for i in starts))
+    return _Pattern(
+        axes, tuple((int(i) + 1 - len(x), Const.number(diagonals[i], dtype)) for i in starts)
+    )
 
 
 class Scalars:
@@ -142,10 +154,10 @@ class Scalars:
             return self._of_constant(known, layout)
         if (node := self._origins.producer.get(atom)) is None:
             return None
-        if layouts.is_rearrangement(node):
+        if is_rearrangement(node):
             before = layouts.of_operand(node, layout)
             return None if before is None else self.of(node.inputs[0], before)
-        if atom not in self._within and self._origins.least_bytes(atom) >= nbytes(atom.type):
+        if atom not in self._within and not self._origins.is_made_in_tiles(atom):
             return None
         type = array_type((), atom.type.dtype)
         if node.op.name == "iota":
@@ -194,7 +206,10 @@ def without_casts(producer: Mapping[Atom, Node], atom: Atom) -> Atom:
     """Those that widen a float, and so change no value."""
     while (node := producer.get(atom)) and node.op.name == "convert_element_type":
         old, new = node.inputs[0].type.dtype, atom.type.dtype
-        if not (jnp.issubdtype(old, jnp.floating) and jnp.promote_types(old, new) == new):
+        if (
+            not all(jnp.issubdtype(x, jnp.floating) for x in (old, new))
+            or old.itemsize >= new.itemsize
+        ):
             break
         atom = node.inputs[0]
     return atom

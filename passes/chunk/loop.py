@@ -13,9 +13,9 @@ from anfgrad.ir.carrier import carry, types_of_values
 from anfgrad.ir.evaluator import Evaluator, bind
 from anfgrad.ir.graph import Atom, Graph, Node, Var, free_vars, types_of
 from anfgrad.ir.importer import trace
+from anfgrad.ir.random_bits import bits_in_slice
 from anfgrad.ir.settings import for_our_code
 from anfgrad.ir.types import Type
-from anfgrad.ir.random_bits import bits_in_slice
 from anfgrad.passes.chunk.slicing import sliced_op
 
 BODY_NAME = "chunk"

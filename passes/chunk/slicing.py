@@ -6,8 +6,8 @@ from anfgrad.ir import ops
 from anfgrad.ir.analysis.axis_flow import CUMULATIVE, AxisFlow, Kind, axis_flows
 from anfgrad.ir.families import ELEMENTWISE, REDUCTIONS
 from anfgrad.ir.graph import Node, types_of
-from anfgrad.ir.types import is_distributed, size
 from anfgrad.ir.random_bits import can_draw_in_slices
+from anfgrad.ir.types import is_distributed, size
 
 # The parameter that spells out the result's shape.
 _SHAPE_PARAM = {

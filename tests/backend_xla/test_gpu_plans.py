@@ -13,6 +13,7 @@ import anfgrad as ag
 from anfgrad.backend_xla.traffic import bytes_communicated
 from benchmarks import gpu
 from benchmarks.command import Case
+from tests.support import attention
 from tests.support.budgets import stack
 
 # CI sets the variable, so that a broken installation cannot pass as a skip.
@@ -125,3 +126,17 @@ def test_xla_s_own_reduce_scatter_counts_its_whole_operand():
     mapped = jax.shard_map(scatter, mesh=split.mesh, in_specs=split.spec, out_specs=split.spec)
     executable = jax.jit(mapped).lower(shape(4096, sharding=split)).compile()
     assert bytes_communicated(executable) == 1024 * 4
+
+
+@pytest.mark.parametrize(
+    ("name", "kernel"),
+    [("library_causal", "by cuDNN"), ("padded", "by cuDNN"), ("dropout", "blockwise")],
+)
+def test_attention_compiles_with_no_array_of_scores(name, kernel):
+    q, k, v, _, data = jax.eval_shape(lambda: attention.arguments(8, jnp.bfloat16, 4, 16, 64))
+    longer = lambda x: x.update(shape=(4, 4096, *x.shape[2:])) if x.ndim else x
+    step = ag.compile(attention.trained(attention.SPELLINGS[name], ag), target="h100")
+    report = step.explain(*map(longer, (q, k, v)), {"gate": shape()}, jax.tree.map(longer, data))
+    assert attention.outcomes(report)[0].startswith(f"fused {kernel}")
+    assert ("__cudnn$fmha" in report.launches[0].as_text()) == (kernel == "by cuDNN")
+    assert report.peak_bytes < 4 * 16 * 4096**2 * 2

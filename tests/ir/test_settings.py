@@ -80,7 +80,7 @@ def test_slices_draw_the_bits_that_were_traced(inside):
     with jax.threefry_partitionable(not inside):
         step = ag.compile(dropped, memory_budget="min")
         assert_close(step(*args), jax.jit(dropped)(*args))
-        assert ("threefry2x32(" in step.explain(*args).ir()) == inside
+        assert ("threefry2x32(" in step.explain(*args).ir("opt_b")) == inside
 
 
 def test_a_product_keeps_the_precision_that_was_traced():

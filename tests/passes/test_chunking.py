@@ -57,12 +57,13 @@ ARGUMENTS = (normal(0, 8, 8), normal(1, 1, LENGTH, 8)[0], jax.random.key(0))
 
 @pytest.mark.parametrize("loss", LOSSES.values(), ids=LOSSES)
 def test_a_gradient_fits_in_less_than_its_largest_value(loss):
-    report = assert_fits(lambda system: system.value_and_grad(loss, (0, 1)), ARGUMENTS, 0.25)
+    step_of = lambda system: system.value_and_grad(loss, (0, 1))
+    report = assert_fits(step_of, ARGUMENTS, 0.25, fuse=False)
     assert "Chunked" in str(report)
 
 
 def test_inference_is_chunked_too():
-    assert_fits(lambda _: attention, ARGUMENTS, 0.3)
+    assert_fits(lambda _: attention, ARGUMENTS, 0.3, fuse=False)
 
 
 def test_slices_of_a_bfloat16_sum_are_added_in_float32():

@@ -14,9 +14,12 @@ from jax import lax
 
 import anfgrad as ag
 from anfgrad.ir.attention import tiling
-from tests.support.layers import accelerator, device
+from tests.support.layers import accelerator, assert_close, device
 
 SPELLINGS, NEAR_MISSES = {}, {}
+# Those that cuDNN can take, in 16 bits.
+BY_KERNEL = ["unmasked", "causal_by_addition", "causal_from_numpy", "by_matmul", "with_casts"]
+BY_KERNEL += ["library_causal", "library_window"]
 
 
 def spelling(fn):
@@ -214,7 +217,9 @@ def with_casts(q, k, v, extra):
 
 @spelling
 def unshifted(q, k, v, extra):
-    return masked(q, k, v, causal(q), softmax=lambda s: (e := jnp.exp(s)) * (1 / e.sum(-1)[..., None]))
+    return masked(
+        q, k, v, causal(q), softmax=lambda s: (e := jnp.exp(s)) * (1 / e.sum(-1)[..., None])
+    )
 
 
 @spelling
@@ -269,7 +274,9 @@ def without_keepdims(q, k, v, extra):
 
 @near_miss
 def plus_one(q, k, v, extra):
-    return masked(q, k, v, causal(q), softmax=lambda s: (e := jnp.exp(s)) / (1 + e.sum(-1)[..., None]))
+    return masked(
+        q, k, v, causal(q), softmax=lambda s: (e := jnp.exp(s)) / (1 + e.sum(-1)[..., None])
+    )
 
 
 @near_miss
@@ -374,8 +381,6 @@ def outcomes(report):
 
 def agree(fn, args, tolerance=2e-5, **options):
     """What became of each attention, once the step is shown to give what JAX gives."""
-    from tests.support.layers import assert_close
-
     step = ag.compile(trained(fn, ag), **options)
     assert_close(step(*args), jax.jit(trained(fn, jax))(*args), tolerance)
     return outcomes(step.explain(*args))

@@ -65,12 +65,12 @@ def observed_peak(step, *args):
         return step(*args), bytes_of(args) + max(held)
 
 
-def assert_fits(step_of, args, share, tolerance=1e-4):
+def assert_fits(step_of, args, share, tolerance=1e-4, **options):
     """`step_of(ag)` gives what `step_of(jax)` gives, in `share` of the working memory it takes."""
     reference = jax.jit(step_of(jax)).lower(*args).compile()
     expected = reference(*args)
     budget = bytes_of(args, expected) + int(share * reference.memory_analysis().temp_size_in_bytes)
-    step = ag.compile(step_of(ag), memory_budget=budget)
+    step = ag.compile(step_of(ag), memory_budget=budget, **options)
     found, peak = observed_peak(step, *args)
     assert_close(found, expected, tolerance)
     assert bytes_of(args, expected) < peak <= budget

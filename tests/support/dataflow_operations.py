@@ -12,10 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from tests.support.attention import BY_KERNEL, NEAR_MISSES, SPELLINGS
+
 OPERATIONS = {}
 # A rounding error can put these on the other side of a kink, so they never meet narrow types.
 KINKED = ("sort", "top_k", "relu", "extreme", "max_pool", "cummax", "scatter_max")
 NARROW = ("narrow_product", "narrow_chain", "narrow_softmax", "narrow_convolution", "float8")
+NARROW += ("narrow_attention",)
 
 
 @dataclass(frozen=True)
@@ -339,13 +342,29 @@ def _dropout(a, b, at, rng):
     return jnp.where(kept, jnp.tanh(hidden), 0) @ at.shared["down"]
 
 
+def _attend(a, b, at, rng, dtype, spellings):
+    wide = (a @ at.own["up"], b @ at.own["up"], jnp.tile(b, 2))
+    q, k, v = (jnp.stack([x, jnp.sin(x)], 2).reshape(*a.shape[:2], 4, -1) for x in wide)
+    ids, length = at.batch["ids"], a.shape[1]
+    extra = {
+        "bias": at.own["w"][:4, None, :length] * at.own["w"][4:, :length, None],
+        "gate": at.own["b"][:4],
+        "real": jnp.arange(length) <= ids[:, :1] // 3,
+        "documents": jnp.cumsum(ids > 10, 1),
+        "key": jax.random.fold_in(at.key, at.index),
+    }
+    fn = spellings[rng.choice(sorted(spellings.keys() - {"scores_below_the_fill"}))]
+    return fn(*(x.astype(dtype) for x in (q, k, v)), extra).astype(a.dtype).mean(2)
+
+
 @operation
 def _attention(a, b, at, rng):
-    q, k = (x.reshape(*a.shape[:2], 2, -1) for x in (a @ at.own["w"], b))
-    scores = jnp.einsum("bqhd,bkhd->bhqk", q, k) / 2
-    if rng.random() < 0.5:
-        scores = jnp.where(jnp.tri(a.shape[1], dtype=bool), scores, -1e9)
-    return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores), k).reshape(a.shape)
+    return _attend(a, b, at, rng, a.dtype, SPELLINGS if rng.random() < 0.8 else NEAR_MISSES)
+
+
+@operation
+def _narrow_attention(a, b, at, rng):
+    return _attend(a, b, at, rng, at.narrow, {name: SPELLINGS[name] for name in BY_KERNEL})
 
 
 @operation

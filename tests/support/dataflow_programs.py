@@ -169,6 +169,8 @@ def _random_traits(rng, is_accelerator):
         "devices_share_threads": True,
         "misreads_negative_padding": True,
     }
+    traits |= {"tile_bytes": traits["smallest_chunk_bytes"], "longest_masked_tile": 2}
+    traits |= {"looped_kernel_seconds": 0}
     if slow > 1:
         rates = MatmulRates(*[1e14 / slow if is_accelerator else 1e11 / slow] * 3)
         traits |= {"matmul_rates": rates, "vector_rate": rates.single / 5}
@@ -176,7 +178,8 @@ def _random_traits(rng, is_accelerator):
     return traits
 
 
-def random_program(seed, on_mesh=False):
+def random_program(seed, on_mesh=False, often=None):
+    """Half of the operations are the one named `often`, where that suits the program's types."""
     rng = random.Random(2 * seed + on_mesh)
     is_narrow = rng.random() < 0.25
     by_jax, is_scanned = rng.random() < 0.35, rng.random() < 0.25
@@ -184,6 +187,7 @@ def random_program(seed, on_mesh=False):
     names = [name for name in OPERATIONS if name not in left_out]
     names += ["convolution"] * 3 + ["dense", "strided", "pad", "attention", "custom_rule", "masked"]
     names += [*NARROW, "narrow_product"] * 4 * is_narrow
+    names += [often] * len(names) * (often in names)
     random_step = lambda: Step(rng.choice(names), rng.randrange(4), rng.randrange(2**16))
     depth, length = rng.choice(
         [(1, 2), (1, 3), (1, 4), (2, 2), (2, 2), (3, 1), (3, 2), (4, 1)] * 2 + [(9, 1)]

@@ -26,6 +26,7 @@ def device(**traits):
 @contextlib.contextmanager
 def accelerator(**traits):
     """Plan as for an H100 with these traits, and run on whatever is here."""
+    traits = {"attention_kernel": "xla"} | traits
     target, here = dataclasses.replace(H100, **traits), target_of(jax.devices()[0])
     with (
         mock.patch.object(search, "target_of", lambda _: target),

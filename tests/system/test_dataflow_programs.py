@@ -22,6 +22,11 @@ def test_on_a_mesh(seed):
     check(random_program(seed, on_mesh=True))
 
 
+@pytest.mark.parametrize("seed", seeds([], 8))
+def test_with_much_attention(seed):
+    check(random_program(seed, on_mesh=seed > 5, often="attention"))
+
+
 @pytest.mark.slow
 def test_the_command_counts_the_passes(capsys):
     assert hunt.main(["0", "2"]) == 0

@@ -117,3 +117,11 @@ def test_cropping_a_dilated_image_does_not_abort_xla():
 
     args = [random_array(*shape, dtype=np.float32) for shape in [(8, 3, 4, 2), (2, 2, 3, 2)]]
     assert_close(ag.compile(ag.grad(loss, (0, 1)))(*args), jax.grad(loss, (0, 1))(*args))
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint32])
+def test_random_bits_are_jax_s_own_with_no_loop(dtype):
+    draw = jax.vmap(lambda key: jax.random.bits(key, (33, 17), dtype))
+    keys, step = jax.random.split(jax.random.key(7), 3), ag.compile(draw)
+    np.testing.assert_array_equal(step(keys), draw(keys))
+    assert " while(" not in step.explain(keys).launches[0].as_text()

@@ -4,10 +4,10 @@ The planner's model of memory is only a guide, so XLA's analysis of each plan co
 for the next. Bytes here are those of one device.
 """
 
-import dataclasses
 import logging
 import math
 import time
+from dataclasses import replace
 
 import jax
 
@@ -89,7 +89,7 @@ class Attempts:
         return self._programs[allowance]
 
     def _config(self, allowance: Allowance) -> Config:
-        return dataclasses.replace(self.config, allowance=allowance.times(1 / self.room.share))
+        return replace(self.config, allowance=allowance.times(1 / self.room.share))
 
     def with_all_times(self, chosen: Program) -> Program:
         """`chosen`, with the seconds that were spent on the other attempts too."""
@@ -102,7 +102,7 @@ class Attempts:
         if seconds := sum(stage.seconds for each in others for stage in each[count:]):
             stages.insert(count, Stage("recompute.earlier_plans", seconds, self.prepared.graph))
         xla_seconds = sum(program.xla_seconds for program in self._programs.values())
-        return dataclasses.replace(chosen, stages=tuple(stages), xla_seconds=xla_seconds)
+        return replace(chosen, stages=tuple(stages), xla_seconds=xla_seconds)
 
     def _compile(self, optimised: Optimised, has_budget: bool) -> Program:
         target, costs, boundary = self.config.target, self.config.costs, self._boundary
@@ -141,7 +141,7 @@ def compile_graph(
             Config.of(target, fuses=fuse),
             room_as_placed(graph, boundary, budget, sharded),
         )
-        prepared = prepare(graph, dataclasses.replace(config, allowance=first_guess(budget, room)))
+        prepared = prepare(graph, replace(config, allowance=first_guess(budget, room)))
         room = room_as_placed(prepared.graph, boundary, budget, sharded)
         try:
             return best_program(Attempts(prepared, config, boundary, cache, budget, room))
@@ -149,7 +149,7 @@ def compile_graph(
             if not any(found.kernel for found in prepared.attentions):
                 raise
             logger.warning("%s does not compile with cuDNN's attention: %s", graph.name, error)
-            return search(dataclasses.replace(target, attention_kernel=None))
+            return search(replace(target, attention_kernel=None))
 
     return search(target)
 
@@ -231,6 +231,8 @@ def _narrow_down(attempts: Attempts) -> Program | None:
         if plan.is_fastest if fits else plan.is_smallest:
             break
         allowance = _corrected(tried, program, room).times(1 if fits else 1 - _MARGIN * (count + 1))
+        # The smallest plan is made with no factor at all.
+        allowance = allowance._replace(factors=replace(allowance.factors, usual=factors.usual))
     return fitting
 
 

@@ -40,18 +40,20 @@ _SLACK = 1.05
 def with_attention_in_tiles(graph: Graph, target: Target) -> Graph:
     def in_tiles(builder: Builder, node: Node) -> Sequence[Atom]:
         assert isinstance(node.op, Attention)
-        return builder.inline(_traced(node.op, tiling(node.op, target)), node.inputs, node.source)
+        traced = _traced(node.op, tiling(node.op, target), target.longest_fused_row > 0)
+        return builder.inline(traced, node.inputs, node.source)
 
     return rewrite(graph, {Attention: [in_tiles]}, share=False)
 
 
 @cached_by_settings(256)
-def _traced(op: Attention, tiled: Tiling) -> Graph:
+def _traced(op: Attention, tiled: Tiling, fuses_rows: bool) -> Graph:
     def run(*inputs: Array) -> list[Array]:
         # As constants, the zeros of every layer's sums would be allocated when the step starts.
         held = [*inputs, jnp.zeros((), bool)]
         *fenced, zero = carry(ops.Fence(), held, types_of_values(held))
-        return (_backward if op.backward else _forward)(_Tiles(op, tiled, fenced), zero)
+        tiles = _Tiles(op, tiled, fenced)
+        return _backward(tiles, zero) if op.backward else _forward(tiles, zero, fuses_rows)
 
     with for_our_code(*op.score.reads, *op.weight.reads, op.wide):
         return trace(run, op.input_types, op.name)
@@ -241,7 +243,7 @@ def _may_zero_a_row(weight: Graph) -> bool:
     return any(n.op.name == "select_n" and n.inputs[0] not in draws for n in weight.nodes)
 
 
-def _forward(tiles: _Tiles, zero: Array) -> list[Array]:
+def _forward(tiles: _Tiles, zero: Array, fuses_rows: bool) -> list[Array]:
     op = tiles.op
     if not tiles.tiled.bands:
         tiles.find_ceilings()
@@ -251,7 +253,7 @@ def _forward(tiles: _Tiles, zero: Array) -> list[Array]:
 
         def tile(old: _Rows, window: _Window) -> _Rows:
             _, scores = tiles.scores(queries, window)
-            if not tiles.tiled.bands:  # Computed twice, a huge score could pass its own peak.
+            if not fuses_rows:  # Computed twice, a huge score could pass its own peak.
                 (scores,) = carry(ops.Fence(), [scores], types_of_values([scores]))
             peaks = jnp.maximum(old.peaks, scores.max(-1, keepdims=True))
             powers = tiles.without_repeats(jnp.exp(scores - peaks), window, [-1])

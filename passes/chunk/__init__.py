@@ -32,6 +32,8 @@ from anfgrad.passes.rebuild import cheap_makers, rebuild_where_read
 
 # Slices thinner than this starve a matmul, unless there is no other axis.
 _THINNEST = 16
+# A value of only a few slices gets no loop if it is under this share of what stays whole anyway.
+_WORTH_A_LOOP = 1 / 8
 
 
 class Chunked(NamedTuple):
@@ -55,7 +57,10 @@ def chunk(graph: Graph, limit: float, target: Target) -> tuple[Graph, tuple[Chun
     def transform(graph: Graph, limit: float) -> Graph:
         tried: set[Atom] = set()
         graph = rebuild_where_read(graph, limit, within=False)
-        while seed := _largest(graph, limit, tried):
+        least = max(
+            limit, min(4 * limit, _WORTH_A_LOOP * total_bytes({*graph.params, *graph.outputs}))
+        )
+        while seed := _largest(graph, least, tried):
             tried.add(seed)
             if found := _chunk_around(graph, seed, limit, target.sharded_lengths):
                 graph, record, results = found

@@ -7,7 +7,7 @@ dynamic program over the segments needs only the bytes kept so far as its state.
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,6 +53,12 @@ def peak_of(plan: Sequence[Option]) -> float:
 
 def seconds_of(plan: Sequence[Option]) -> float:
     return sum(option.seconds for option in plan)
+
+
+def unnested(plan: Sequence[Option]) -> Iterator[Option]:
+    """Each segment's own option."""
+    for option in plan:
+        yield from unnested(option.nested) if option.nested else [option]
 
 
 def nest(segments: Sequence[Segment], inner: Sequence[Option]) -> Option:

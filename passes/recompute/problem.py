@@ -3,15 +3,15 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from anfgrad.ir import ops
 from anfgrad.ir.graph import Node
 from anfgrad.ir.types import nbytes
-from anfgrad.passes.recompute.chain import Option, peak_of, seconds_of
-from anfgrad.passes.recompute.menus import Aim, Choice, largest_value
+from anfgrad.passes.recompute.chain import Option, peak_of, seconds_of, unnested
+from anfgrad.passes.recompute.menus import Aim, largest_value
 from anfgrad.passes.recompute.scratch import ScratchFactors
 from anfgrad.passes.recompute.segmentation import Segmentation
 
@@ -21,6 +21,8 @@ MOST_FLOPS = 4.0
 CHUNK_SHARES = (1 / 8, 1 / 32)
 # Plans whose peaks are within this factor count as equally small.
 _STEP = 1.03
+# A plan may take this much more time, to be quicker to compile. Thin slices are slow to compile.
+_SLACK = {Aim.WITHIN_A_LIMIT: 0.015, Aim.SMALLEST: 0.1}
 
 
 class Allowance(NamedTuple):
@@ -103,7 +105,7 @@ class Problem:
             found = within([thin], limit := limit * _STEP + 1)
         segments, options = found
         # A segment that is inlined has no call to hold its size of slice, so the step takes that.
-        choices = list(_choices(options))
+        choices = [option.choice for option in unnested(options)]
         inlined = [choice for choice in choices if not _stays_a_call(choice.mark)]
         size = min(choice.chunk_bytes for choice in inlined or choices)
         return segments.planned(options, lanes), _plan(options, size, lanes, False, is_smallest)
@@ -123,7 +125,8 @@ class Problem:
         if not found:
             return None
         options, segments, menus = min(found, key=lambda entry: seconds_of(entry[0]))
-        return segments, segments.with_fewer_variants(options, segments.chain(*menus), limit)
+        chain = segments.chain(*menus)
+        return segments, segments.with_fewer_variants(options, chain, limit, _SLACK[menus.aim])
 
     def _chunk_sizes(self, allowance: float) -> tuple[float, ...]:
         """Those that are worth trying. Each segment picks its own."""
@@ -135,11 +138,6 @@ def _plan(
     options: Sequence[Option], chunk_bytes: float, lanes: int, is_fastest: bool, is_smallest: bool
 ) -> Plan:
     return Plan(peak_of(options) * lanes, chunk_bytes * lanes, is_fastest, is_smallest, 1)
-
-
-def _choices(options: Sequence[Option]) -> Iterator[Choice]:
-    for option in options:
-        yield from _choices(option.nested) if option.nested else [option.choice]
 
 
 def _stays_a_call(mark: ops.Mark | None) -> bool:

@@ -5,8 +5,8 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-# A guess from another option of the same segment is kept within these.
-_LEAST_FACTOR, _MOST_FACTOR = 1.0, 3.0
+# A guess from another option of the same segment lies between the usual factor and this.
+_MOST_FACTOR = 3.0
 
 
 class Expectation(NamedTuple):
@@ -35,7 +35,7 @@ class ScratchFactors:
 
     @functools.cached_property
     def _known(self) -> dict[Hashable, float]:
-        guesses = {s: min(max(f, _LEAST_FACTOR), _MOST_FACTOR) for s, _, f in self.measured}
+        guesses = {s: min(max(f, self.usual), _MOST_FACTOR) for s, _, f in self.measured}
         return guesses | {(segment, choice): f for segment, choice, f in self.measured}
 
     def of(self, segment: Hashable, choice: Hashable) -> float:

@@ -3,17 +3,15 @@
 import abc
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from anfgrad.ir.analysis.cost import total_bytes
 from anfgrad.ir.graph import Atom, Graph, Node
 from anfgrad.ir.source import SourceInfo
 from anfgrad.passes.extract import Liveness
-from anfgrad.passes.recompute.chain import Chain, Option, Segment, peak_of, seconds_of
+from anfgrad.passes.recompute.chain import Chain, Option, Segment, peak_of, seconds_of, unnested
 from anfgrad.passes.recompute.menus import Aim, Choice, Estimate, Menus, Piece
 from anfgrad.passes.recompute.scratch import Expectation, ScratchFactors
-
-# A plan may take this much more time, to be quicker to compile.
-_SLIGHT = 0.015
 
 
 class Segmentation(abc.ABC):
@@ -77,10 +75,14 @@ class Segmentation(abc.ABC):
         return Segment(menu, entering, *self.menus.costs.of_node(call))
 
     def with_fewer_variants(
-        self, options: list[Option], chain: Chain, limit: float
+        self, options: list[Option], chain: Chain, limit: float, slack: float
     ) -> list[Option]:
-        """Each way to run a layer is more executables to compile, so a rare one has to pay."""
-        most = seconds_of(options) * (1 + _SLIGHT)
+        """Each way to run a layer is more executables to compile, so it must save `slack` of the time."""
+        most = seconds_of(options) * (1 + slack)
+        if any(option.nested for option in options):
+            alike = self._with_usual_choices(options, chain).fastest_within(limit)
+            if alike and seconds_of(alike) <= most:
+                return alike
         layers: dict[Piece, list[int]] = defaultdict(list)
         for i, option in enumerate(options):
             if not option.nested:
@@ -95,6 +97,16 @@ class Segmentation(abc.ABC):
                     options = min(fitting, key=seconds_of)
                     choices.remove(rare)
         return options
+
+    def _with_usual_choices(self, options: Sequence[Option], chain: Chain) -> Chain:
+        """The chain in which each layer runs as it most often does, within nests too."""
+        counts = Counter((self.pieces[x.start], x.choice) for x in unnested(options))
+        usual = dict(pair for pair, _ in reversed(counts.most_common()))
+        menus = (
+            [x for x in segment.menu if x.choice == usual[piece]] or segment.menu
+            for piece, segment in zip(self.pieces, chain.segments, strict=True)
+        )
+        return Chain([replace(s, menu=menu) for s, menu in zip(chain.segments, menus, strict=True)])
 
 
 def expecting(option: Option, nodes: Iterable[Node]) -> list[Node]:

@@ -7,7 +7,6 @@ import jax
 from jax import lax
 
 from anfgrad.ir import ops
-from anfgrad.ir.attention import Attention
 from anfgrad.ir.builder import Builder, Rewrites, rewrite
 from anfgrad.ir.errors import InvalidGraphError
 from anfgrad.ir.evaluator import zeros
@@ -131,8 +130,7 @@ def finalise(graph: Graph) -> Graph:
 
 def validate(graph: Graph) -> Graph:
     """Types are inferred again only in tests, since that costs as much as all the passes."""
-    ours = {ops.J, ops.Batched, ops.Custom, ops.Zeros, ops.Load, ops.Assign, Attention}
-    left = graph.features & ours
+    left = graph.features & {ops.J, ops.Batched, ops.Custom, ops.Zeros, ops.Load, ops.Assign}
     if left:
         raise InvalidGraphError(f"{graph.name} still holds {', '.join(map(str, left))}.")
     verify(graph, types=False)

@@ -55,7 +55,7 @@ class Config:
 
 
 def _fuse(step: Optimised, c: Config) -> Optimised:
-    graph, found = fuse_attention(step.graph, c.target, c.allowance.size)
+    graph, found = fuse_attention(step.graph, c.target, c.allowance.size, c.planner.differentiator)
     return replace(step, graph=graph, attentions=found)
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from jax import Array, lax
 
+from anfgrad.ir.axes import other_axes
 from anfgrad.ir.builder import Builder
 from anfgrad.ir.graph import Atom, Node
 from anfgrad.ir.importer import apply
@@ -68,6 +69,26 @@ def of_operand(node: Node, result: Layout) -> Layout | None:
     if node.op.name == "broadcast_in_dim":
         return broadcast_from(shape, [result[i] for i in setting(node, "broadcast_dimensions")])
     return _regrouped(result, shape)
+
+
+def joined(operands: Sequence[Layout], rank: int) -> Layout | None:
+    """Of a pointwise result, if its operands agree."""
+    columns = zip(*(map(leaves, layout) for layout in operands), strict=False)
+    named = [set(column).difference([()]) for column in columns]
+    layout = tuple(next(iter(axes), ()) for axes in named)
+    axes = axes_in(layout)
+    is_aligned = all(len(each) < 2 for each in named) and len(set(axes)) == len(axes)
+    return layout if is_aligned and len(layout) == rank else None
+
+
+def of_product(node: Node, sides: Sequence[Layout]) -> Layout | None:
+    """If it pairs each axis with itself."""
+    summed, batch = setting(node, "dimension_numbers")
+    pairs = (*zip(*summed, strict=True), *zip(*batch, strict=True))
+    free = [x[i] for x, *used in zip(sides, summed, batch) for i in other_axes(len(x), *used)]
+    layout = (*(sides[0][i] for i in batch[0]), *free)
+    is_paired = all(leaves(sides[0][i]) == leaves(sides[1][j]) for i, j in pairs)
+    return joined([layout], len(layout)) if is_paired else None
 
 
 def broadcast_from(shape: Sequence[int], result: Sequence[tuple[Axis, ...]]) -> Layout:

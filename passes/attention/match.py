@@ -5,9 +5,8 @@ meet the values. A reader that the table lacks ends the match, so nothing else c
 """
 
 import enum
-import heapq
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -105,78 +104,99 @@ class Matcher:
     def __init__(
         self, graph: Graph, origins: Origins, readers: Mapping[Atom, Sequence[int]], product: Node
     ) -> None:
-        self._graph, self._origins, self._readers, self._product = graph, origins, readers, product
-        self._role: dict[Atom, Role] = {}
-        self._layout: dict[Atom, Layout] = {}
-        self._scalars = Scalars(origins, self._role)
+        self.graph, self.origins, self._readers, self._product = graph, origins, readers, product
+        self.role: dict[Atom, Role] = {}
+        self.layout: dict[Atom, Layout] = {}
+        self.scalars = Scalars(origins)
+        # The positions of the readers that are left: a gradient from JAX may explain them.
+        self.unexplained: list[int] = []
         self._key: Axis | None = None
-        self._scores: list[Atom] = []  # What each maximum, shift or exponential is of.
+        self.scores: list[Atom] = []  # What each maximum, shift or exponential is of.
         self._unshifted: set[np.dtype | None] = set()
         self._shares: dict[Atom, Var] = {}  # The results of the softmax, or its exponentials.
-        self._mixes: list[tuple[Node, Operand, Atom]] = []  # With the values and the weight.
+        self.mixes: list[tuple[Node, Operand, Atom]] = []  # With the values and the weight.
 
     def match(self) -> Match:
         (scores,) = self._product.outputs
-        self._role[scores], self._layout[scores] = R.SCORE, layouts.new_layout(scores.type.shape)
-        first = self._scalars.give(scores, self._layout[scores])
-        pending, seen, ends = list(self._readers[scores]), set(), []
-        while pending:
-            if (i := heapq.heappop(pending)) in seen:
-                continue
-            seen.add(i)
-            node = self._graph.nodes[i]
-            if self._step(node) is R.OUTPUT:
-                ends.append(node)
-            else:
-                pending = sorted({*pending, *self._readers[node.outputs[0]]})
-        for atom in self._graph.outputs:
-            if (role := self._role.get(atom, R.OUTPUT)) is not R.OUTPUT:
+        self.role[scores], self.layout[scores] = R.SCORE, layouts.new_layout(scores.type.shape)
+        first = self.scalars.give(scores, self.layout[scores])
+        self.scalars.within.add(scores)
+        last = None
+        for i, node in self.in_order(self._readers[scores], self.role):
+            if last or (node.op.name == "integer_pow" and setting(node, "y") == -2):
+                self.unexplained.append(i)
+            elif self._step(node) is R.OUTPUT:
+                last = node
+                del self.role[node.outputs[0]]
+        for atom in self.graph.outputs:
+            if role := self.role.get(atom):
                 raise NotFusedError(f"its {role.value} are returned")
-        if len(ends) != 1 or len(self._mixes) != 1:
-            raise NotFusedError("its weights are applied to more than one array of values")
-        return self._found(first, *ends)
+        if last is None or len(self.mixes) > 1:
+            raise self.refusal()
+        return self._found(first, last)
+
+    def in_order(
+        self, positions: Iterable[int], followed: Container[Atom]
+    ) -> Iterator[tuple[int, Node]]:
+        """These nodes, and the readers of any of their results that the caller has `followed`."""
+        pending = set(positions)
+        while pending:
+            pending.remove(i := min(pending))
+            yield i, (node := self.graph.nodes[i])
+            pending.update(j for v in node.outputs if v in followed for j in self._readers[v])
+
+    def refusal(self) -> NotFusedError:
+        nodes = [self.graph.nodes[i] for i in self.unexplained]
+        if any(map(is_jax_backward, nodes)):
+            cause = "jax.grad's backward pass does more than scale and mask its scores"
+            return NotFusedError(f"{cause}. Use ag.grad")
+        if not nodes or nodes[0].op.name == "dot_general":
+            return NotFusedError("its weights are applied to more than one array of values")
+        role = next(filter(None, map(self.role.get, nodes[0].inputs)))
+        return NotFusedError(f"{_named(nodes[0])} reads its {role.value}")
 
     def _step(self, node: Node) -> Role:
         role, name = self._next_role(node), node.op.name
-        inside = [x for x in node.inputs if x in self._role]
+        inside = [x for x in node.inputs if x in self.role]
         if layouts.is_rearrangement(node):
-            layout = layouts.of_result(node, self._layout[inside[0]])
+            layout = layouts.of_result(node, self.layout[inside[0]])
         elif name == "dot_general":
             layout = self._mixed(node, *inside)
         elif name.startswith("reduce_") and not is_pointwise(node):
             layout = self._reduced(node, *inside)
         else:
-            layout = self._joined(node, inside)
+            layout = layouts.joined([self.layout[x] for x in inside], node.outputs[0].type.ndim)
         (result,) = node.outputs
         is_row = role in (R.PEAK, R.NO_PEAK, R.TOTAL, R.INVERSE, R.LOG_TOTAL)
         if layout is None or not (
             is_row or size(result.type) == layouts.length(layouts.axes_in(layout))
         ):
             raise NotFusedError(f"{_named(node)} mixes or repeats its axes")
-        self._role[result], self._layout[result] = role, layout
-        before = self._role[inside[0]]
+        self.role[result], self.layout[result] = role, layout
+        self.scalars.within.add(result)
+        before = self.role[inside[0]]
         if before is R.SCORE is not role:
-            self._scores.append(self._scalar(inside[0]))
+            self.scores.append(self.scalar(inside[0]))
         if name == "exp" and role is R.POWER:
             self._unshifted.add(result.type.dtype if before is R.SCORE else None)
-        if role in (R.POWER, R.WEIGHT) and role not in map(self._role.get, inside):
-            self._shares[result] = self._scalars.give(result, layout)
+        if role in (R.POWER, R.WEIGHT) and role not in map(self.role.get, inside):
+            self._shares[result] = self.scalars.give(result, layout)
         if before is R.SCALED and role is R.TOTAL and not self._only_drops_zeros(inside[0]):
             raise NotFusedError(f"{_named(node)} sums exponentials that have been scaled")
         return role
 
     def _next_role(self, node: Node) -> Role:
-        name, roles = node.op.name, [self._role.get(x) for x in node.inputs]
+        name, roles = node.op.name, [self.role.get(x) for x in node.inputs]
         first = next(filter(None, roles))
         if name == "integer_pow" and setting(node, "y") == -1:
             name = "reciprocal"
-        constants = map(self._origins.constant, node.inputs)
+        constants = map(self.origins.constant, node.inputs)
         numbers = [
             role if x is None else x.item() for role, x in zip(roles, constants, strict=True)
         ]
         role = _STEPS.get((name, *numbers)) or _STEPS.get((name, *roles))
-        if is_jax_backward(node):
-            raise NotFusedError("jax.grad's backward pass reads its scores. Use ag.grad")
+        if name == "eq" and R.PEAK in roles and node.source and node.source.jax_pass:
+            raise NotFusedError("jax.grad differentiates its maximum. Put that under stop_gradient")
         if any(is_distributed(x.type) for x in (*node.inputs, *node.outputs)):
             raise NotFusedError("its arrays have explicit shardings")
         if layouts.is_rearrangement(node):
@@ -189,26 +209,18 @@ class Matcher:
 
     def _after_cast(self, node: Node, role: Role) -> Role | None:
         """Within a softmax, only one that is no narrower than the scores changes nothing."""
-        if node.op.name != "convert_element_type" or not _is_float(result := node.outputs[0]):
+        if node.op.name != "convert_element_type" or not is_float(result := node.outputs[0]):
             return None
-        is_narrower = result.type.dtype.itemsize < self._scores[0].type.dtype.itemsize
+        is_narrower = result.type.dtype.itemsize < self.scores[0].type.dtype.itemsize
         if not is_narrower or role in (R.WEIGHT, R.SCALED, R.TOTAL, R.MIXED):
             return role
         return R.SCALED if role is R.POWER else None
 
-    def _scalar(self, atom: Atom) -> Atom:
-        return self._scalars.of(atom, self._layout[atom])
-
-    def _joined(self, node: Node, inside: Sequence[Atom]) -> Layout | None:
-        columns = zip(*(map(layouts.leaves, self._layout[x]) for x in inside), strict=False)
-        named = [set(column).difference([()]) for column in columns]
-        layout = tuple(next(iter(axes), ()) for axes in named)
-        axes = layouts.axes_in(layout)
-        is_aligned = all(len(each) < 2 for each in named) and len(set(axes)) == len(axes)
-        return layout if is_aligned and len(layout) == node.outputs[0].type.ndim else None
+    def scalar(self, atom: Atom) -> Atom:
+        return self.scalars.of(atom, self.layout[atom])
 
     def _reduced(self, node: Node, x: Atom) -> Layout:
-        layout, axes = self._layout[x], setting(node, "axes")
+        layout, axes = self.layout[x], setting(node, "axes")
         over = layouts.axes_in(layout[i] for i in axes)
         if len(over) != 1 or self._key not in (None, *over):
             raise NotFusedError(f"{_named(node)} is not over one axis of keys")
@@ -216,25 +228,22 @@ class Matcher:
         self._key.may_split = False
         return tuple(layout[i] for i in other_axes(len(layout), axes))
 
-    def _mixed(self, node: Node, weights: Atom) -> Layout:
+    def _mixed(self, node: Node, weights: Atom) -> Layout | None:
         side = node.inputs.index(weights)
-        values, layout = node.inputs[1 - side], self._layout[weights]
+        values, layout = node.inputs[1 - side], self.layout[weights]
         summed, batch = setting(node, "dimension_numbers")
         own = list(layouts.new_layout(values.type.shape))
         for pair in (summed, batch):
             for ours, theirs in zip(pair[side], pair[1 - side], strict=True):
                 own[theirs] = layout[ours]
-        self._mixes.append((node, Operand(values, tuple(own)), weights))
-        sides = [layout, tuple(own)][:: -1 if side else 1]
-        free = [x[i] for x, *used in zip(sides, summed, batch) for i in other_axes(len(x), *used)]
-        return (*(sides[0][i] for i in batch[0]), *free)
+        self.mixes.append((node, Operand(values, tuple(own)), weights))
+        return layouts.of_product(node, [layout, tuple(own)][:: -1 if side else 1])
 
     def _only_drops_zeros(self, scaled: Atom) -> bool:
         """As `softmax(where=...)` does, which sums only where the score is not -inf."""
-        producer = self._scalars.builder.producer
+        producer = self.scalars.builder.producer
         kept, hidden = (
-            producer.get(without_casts(producer, x))
-            for x in (self._scalar(scaled), self._scores[0])
+            producer.get(without_casts(producer, x)) for x in (self.scalar(scaled), self.scores[0])
         )
         return bool(
             kept
@@ -246,16 +255,16 @@ class Matcher:
         )
 
     def _found(self, first: Var, last: Node) -> Match:
-        ((mix, values, weights),), key, scalars = self._mixes, self._key, self._scalars
+        ((mix, values, weights),), key, scalars = self.mixes, self._key, self.scalars
         assert key is not None
-        weight, producer = self._scalar(weights), scalars.builder.producer
-        if len({without_casts(producer, x) for x in self._scores}) > 1 or len(self._unshifted) > 1:
+        weight, producer = self.scalar(weights), scalars.builder.producer
+        if len({without_casts(producer, x) for x in self.scores}) > 1 or len(self._unshifted) > 1:
             raise NotFusedError("its softmax takes its maximum or its sum from other scores")
         side, summed = mix.inputs.index(weights), setting(mix, "dimension_numbers")[0]
-        if layouts.axes_in(self._layout[weights][i] for i in summed[side]) != (key,):
+        if layouts.axes_in(self.layout[weights][i] for i in summed[side]) != (key,):
             raise NotFusedError(f"{_named(mix)} does not sum over the keys alone")
         queries, keys, depth = self._factors(key)
-        scored = self._layout[self._product.outputs[0]]
+        scored = self.layout[self._product.outputs[0]]
         width = tuple(x for x in layouts.axes_in(values.layout) if x not in layouts.axes_in(scored))
         others = set(layouts.axes_in((*keys.layout, *values.layout)))
         free = [axis for axis in layouts.axes_in(queries.layout) if axis not in others]
@@ -264,9 +273,11 @@ class Matcher:
         # Heads that share their keys are beside the queries, and are fewer.
         query = max(reversed(free), key=lambda axis: axis.length)
         query.may_split = False
-        factors = [self._smallest(x, (query, key, *depth, *width)) for x in (queries, keys, values)]
+        factors = [queries, keys, values]
+        if not self.unexplained:  # A gradient from JAX is by the operands as they are.
+            factors = [self._smallest(x, (query, key, *depth, *width)) for x in factors]
         inputs = [x.array for x in factors]
-        if not all(map(_is_float, (*inputs, self._scores[0], first, *last.outputs))):
+        if not all(map(is_float, (*inputs, self.scores[0], first, *last.outputs))):
             raise NotFusedError("it is not in floats of 16 bits or more")
         if not scalars.is_faithful:
             raise NotFusedError("its scores are combined with their own transpose")
@@ -276,14 +287,14 @@ class Matcher:
         graphs = (scalars.graph(x, weight, axes, "weight") for x in self._shares.values())
         return Match(
             last,
-            self._layout[last.outputs[0]],
+            self.layout[last.outputs[0]],
             batch,
             query,
             key,
             depth,
             width,
             (*factors, *scalars.operands),
-            scalars.graph(first, self._scores[0], axes, "score"),
+            scalars.graph(first, self.scores[0], axes, "score"),
             next(graph for graph in graphs if graph.params[0] in graph.reads),
             (_precision(self._product), _precision(mix)),
             self._unshifted.pop(),
@@ -294,7 +305,7 @@ class Matcher:
         node = self._product
         summed, batch = setting(node, "dimension_numbers")
         depth = layouts.new_layout(node.inputs[0].type.shape[i] for i in summed[0])
-        scored = self._layout[node.outputs[0]]
+        scored = self.layout[node.outputs[0]]
         free, sides = iter(scored[len(batch[0]) :]), []
         for x, its_summed, its_batch in zip(node.inputs, summed, batch, strict=True):
             known = dict(zip((*its_summed, *its_batch), (*depth, *scored), strict=False))
@@ -308,9 +319,7 @@ class Matcher:
 
     def _smallest(self, operand: Operand, needed: Sequence[Axis]) -> Operand:
         """From before its rearrangements, and so before keys are repeated for each head."""
-        while (node := self._origins.producer.get(operand.array)) and layouts.is_rearrangement(
-            node
-        ):
+        while (node := self.origins.producer.get(operand.array)) and layouts.is_rearrangement(node):
             if (before := layouts.of_operand(node, operand.layout)) is None:
                 break
             dropped = {*layouts.axes_in(operand.layout)}.difference(layouts.axes_in(before))
@@ -320,7 +329,7 @@ class Matcher:
         return operand
 
 
-def _is_float(atom: Atom) -> bool:
+def is_float(atom: Atom) -> bool:
     return bool(jnp.issubdtype(atom.type.dtype, jnp.floating) and atom.type.dtype.itemsize > 1)
 
 

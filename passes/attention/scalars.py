@@ -6,7 +6,7 @@ that only those are operands, and each tile makes its own part.
 
 import functools
 import math
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -122,9 +122,9 @@ def _pattern(constant: Const) -> _Pattern | None:
 class Scalars:
     """One element of each value, over parameters that `graph` puts in order."""
 
-    def __init__(self, origins: Origins, within: Container[Atom]) -> None:
-        """The values `within` the attention are never operands."""
-        self._origins, self._within = origins, within
+    def __init__(self, origins: Origins) -> None:
+        self._origins = origins
+        self.within: set[Atom] = set()  # The attention's own values, which are never operands.
         self.builder = Builder()
         self.operands: dict[Operand, Var] = {}
         self._positions: dict[tuple[tuple[Axis, ...], np.dtype], Var] = {}
@@ -136,6 +136,10 @@ class Scalars:
         """Make `atom` a first parameter."""
         self._given[atom] = Var(array_type((), atom.type.dtype)), layout
         return self._given[atom][0]
+
+    @property
+    def given(self) -> list[Var]:
+        return [param for param, _ in self._given.values()]
 
     def of(self, atom: Atom, layout: Layout) -> Atom:
         key = atom, tuple(map(layouts.leaves, layout))
@@ -157,7 +161,7 @@ class Scalars:
         if is_rearrangement(node):
             before = layouts.of_operand(node, layout)
             return None if before is None else self.of(node.inputs[0], before)
-        if atom not in self._within and not self._origins.is_made_in_tiles(atom):
+        if atom not in self.within and not self._origins.is_made_in_tiles(atom):
             return None
         type = array_type((), atom.type.dtype)
         if node.op.name == "iota":
@@ -181,7 +185,7 @@ class Scalars:
         return apply(self.builder, _by_diagonal, [*indices, *values], None, starts)
 
     def _operand(self, operand: Operand) -> Var:
-        self.is_faithful &= operand.array not in self._within
+        self.is_faithful &= operand.array not in self.within
         dtype = operand.array.type.dtype if operand.word is None else np.uint32
         return self.operands.setdefault(operand, Var(array_type((), dtype)))
 

@@ -77,7 +77,7 @@ class Segmentation(abc.ABC):
     def with_fewer_variants(
         self, options: list[Option], chain: Chain, limit: float, slack: float
     ) -> list[Option]:
-        """Each way to run a layer is more executables to compile, so it must save `slack` of the time."""
+        """Each way to run a layer is more to compile, so it must save `slack` of the time."""
         most = seconds_of(options) * (1 + slack)
         if any(option.nested for option in options):
             alike = self._with_usual_choices(options, chain).fastest_within(limit)

@@ -379,8 +379,8 @@ def outcomes(report):
     return [row.cells[0] for section in sections for row in section.rows]
 
 
-def agree(fn, args, tolerance=2e-5, **options):
+def agree(fn, args, tolerance=2e-5, system=ag, **options):
     """What became of each attention, once the step is shown to give what JAX gives."""
-    step = ag.compile(trained(fn, ag), **options)
+    step = ag.compile(trained(fn, system), **options)
     assert_close(step(*args), jax.jit(trained(fn, jax))(*args), tolerance)
     return outcomes(step.explain(*args))

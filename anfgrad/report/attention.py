@@ -39,4 +39,6 @@ def _outcome(found: Found, planned: dict[Attention, Attention], target: Target) 
     text += f", {1 - tiled.share:.0%} of blocks skipped"
     if not tiled.bands and masks.reads_a_mask(op):
         text += ", subject to its mask's data"
+    if any(min(x.shape[-2:]) > 1 for x in op.operands[3:]):
+        text += ", with a mask or a bias that is read whole"
     return text + (f" ({reason})" if reason else "")

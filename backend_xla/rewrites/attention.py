@@ -125,7 +125,10 @@ class _Tiles:
         dtype = op.score.param_types[0].dtype
         products = _product("qd,kd->qk", queries, keys, op.precisions[0], dtype)
         (scores,) = pointwise(op.score, [products, *self.terms(window)])
-        return products, jnp.broadcast_to(scores, window.sizes).astype(op.wide)
+        wide, kind = jnp.broadcast_to(scores, window.sizes).astype(op.wide), jnp.finfo(scores.dtype)
+        if scores.dtype != op.wide:  # XLA may skip the rounding in which a fill absorbs a score.
+            wide = lax.reduce_precision(wide, kind.nexp, kind.nmant)
+        return products, wide
 
     def weights(self, shares: Array, window: _Window) -> Array:
         narrow = shares.astype(self.op.weight.param_types[0].dtype)

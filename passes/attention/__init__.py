@@ -22,8 +22,9 @@ from anfgrad.passes.attention.candidates import first_products
 from anfgrad.passes.attention.emit import Found, Fusion, emit, op_of
 from anfgrad.passes.attention.jax_gradients import jax_gradient
 from anfgrad.passes.attention.kernel import Unsuited, kernel_call
-from anfgrad.passes.attention.match import Match, Matcher, NotFusedError
+from anfgrad.passes.attention.match import RETURNED, Match, Matcher, NotFusedError
 from anfgrad.passes.attention.scalars import Origins
+from anfgrad.passes.interfaces import prune
 from anfgrad.passes.rebuild import cheap_makers, rebuild_where_read
 
 __all__ = ["Found", "fuse_attention"]
@@ -37,18 +38,20 @@ def fuse_attention(
 ) -> tuple[Graph, tuple[Found, ...]]:
     if not {"dot_general", "exp", "reduce_sum"} <= graph.features:
         return graph, ()
-    graph, fuser = (
-        rewrite(graph, {ops.Call: [_inlined]}, share=False),
-        _Fuser(target, allowance, differentiator),
-    )
-    fused = fuser.transform(0, (), graph)
-    if fuser.given_masks:
-        # A mask that is made outside the loop or the call that holds its attention is moved in.
-        again = _Fuser(target, allowance, differentiator)
-        other = again.transform(0, (), rebuild_where_read(graph, min(fuser.given_masks) - 1))
-        if sum(again.given_masks) < sum(fuser.given_masks):
-            fuser, fused = again, other
-    return fused, tuple(fuser.found)
+
+    def attempt(graph: Graph) -> tuple[Graph, Graph, _Fuser]:
+        fuser = _Fuser(target, allowance, differentiator)
+        return graph, fuser.transform(0, (), graph), fuser
+
+    def shortfall(tried: tuple[Graph, Graph, _Fuser]) -> tuple[int, int]:
+        return sum(found.op is None for found in tried[2].found), sum(tried[2].given_masks)
+
+    best = attempt(rewrite(graph, {ops.Call: [_inlined]}, share=False))
+    if any(found.reason.endswith(RETURNED) for found in best[2].found):  # Perhaps to no reader.
+        best = min(best, attempt(prune(best[0])), key=shortfall)
+    if masks := best[2].given_masks:  # One that is made outside a loop or a call is moved in.
+        best = min(best, attempt(rebuild_where_read(best[0], min(masks) - 1)), key=shortfall)
+    return best[1], tuple(best[2].found)
 
 
 class _Fuser:

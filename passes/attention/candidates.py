@@ -9,7 +9,7 @@ from anfgrad.ir.graph import Atom, Graph, Node
 from anfgrad.ir.types import size
 from anfgrad.passes.attention.scalars import Origins
 
-_PASS = ("sharding_constraint", "reshard")
+_PASS = ("sharding_constraint", "reshard", "concatenate", "pad", "scatter", "dynamic_update_slice")
 _FARTHEST = 200
 
 
@@ -24,17 +24,24 @@ def _scores_of(
     node: Node, graph: Graph, origins: Origins, readers: Mapping[Atom, Sequence[int]]
 ) -> Node | None:
     """For an `exp` between two products whose rows are reduced, the first of those products."""
-    if node.op.name != "exp" or node.outputs[0].type.ndim < 2:
+    is_wrapped = isinstance(node.op, ops.Custom | ops.Call) and "reduce_max" in node.op.features
+    if "exp" not in node.op.features or "dot_general" in node.op.features or len(node.outputs) != 1:
+        return None
+    if not (node.op.name == "exp" or is_wrapped) or node.outputs[0].type.ndim < 2:
         return None
     elements = size(node.outputs[0].type)
+
+    def is_like(each: Node) -> bool:
+        """A few keys may be added for the softmax alone."""
+        return 0 < elements < 2 * size(each.outputs[0].type) < 4 * elements
 
     def reached(neighbours: Callable[[Node], Sequence[Node]]) -> list[Node]:
         found, seen = [node], {id(node)}
         for each in found:
             op = each.op
             passes = is_elementwise(each) or is_barrier(op) or op.name in VIEWS or op.name in _PASS
-            passes |= _is_kept(each) and not _is_product(each)
-            if passes and size(each.outputs[0].type) == elements and len(found) < _FARTHEST:
+            passes |= each is node or (_is_kept(each) and not _is_product(each))
+            if passes and is_like(each) and len(found) < _FARTHEST:
                 found += (fresh := [x for x in neighbours(each) if id(x) not in seen])
                 seen.update(map(id, fresh))
         return found
@@ -43,12 +50,12 @@ def _scores_of(
     before = reached(lambda x: [producer[y] for y in x.inputs if y in producer])
     after = reached(lambda x: [graph.nodes[i] for y in x.outputs for i in readers[y]])
     read = (graph.nodes[i] for x in (*before, *after) for y in x.outputs for i in readers[y])
-    is_summed = any(x.op.name in ("reduce_sum", "reduce_max") for x in read)
+    is_summed = is_wrapped or any(x.op.name in ("reduce_sum", "reduce_max") for x in read)
     # A loss's softmax meets a product too, but only in the backward pass.
     is_mixed = any(_is_product(x) and is_jax_backward(x) == is_jax_backward(node) for x in after)
     if not (is_summed and is_mixed):
         return None
-    scores = (x for x in before if _is_product(x) and size(x.outputs[0].type) == elements > 0)
+    scores = (x for x in before if _is_product(x) and is_like(x))
     return next(scores, None)
 
 

@@ -5,6 +5,7 @@ number, in which a row with no visible key is lost, so it is never given such a 
 """
 
 import functools
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -14,11 +15,16 @@ import numpy as np
 from jax import Array, lax
 
 from anfgrad.ir.attention import Attention, depending_on, masks
+from anfgrad.ir.attention.intervals import Interval, intervals
 from anfgrad.ir.evaluator import pointwise
-from anfgrad.ir.graph import Atom
+from anfgrad.ir.graph import Graph, free_vars, live_nodes
 from anfgrad.ir.target import Target
+from anfgrad.passes.attention.match import is_float
 
 _WIDEST_HEAD = 128
+_MOST_MASKS = 6
+# Added to a score of up to this size, a fill such as -1e9 leaves nothing of it.
+_ABSORBED = 16
 _SAME = ("convert_element_type", "copy", "name")
 
 
@@ -33,7 +39,8 @@ class KernelCall(NamedTuple):
     window: int | None  # How many earlier keys a query sees.
     has_mask: bool  # Whether those two leave anything to an array.
     # What a row with no visible key gives, as a multiple of the values' mean. None if it has one.
-    empty_rows: float | None
+    empty_rows: float | None = None
+    is_added: bool = False  # If the mask is, such a row's scores still get a gradient.
 
     def skipped_share(self, length: int) -> float:
         """Before the kernel rounds it to its own tiles."""
@@ -58,54 +65,71 @@ def kernel_call(op: Attention, target: Target) -> KernelCall:
         raise Unsuited("lets only heads share their keys and values")
     if any(node.op.name not in _SAME for node in op.weight.nodes) or op.unshifted is not None:
         raise Unsuited("has no such dropout or softmax")
-    scale, fills = _scale_and_fills(op)
-    is_causal, window = _causal_window(op)
+    scale, ways = _scale_and_ways(op)
+    fills, (is_causal, window) = _fills(op, scale), _causal_window(op)
     if _is_all(op, is_causal, window):
-        return KernelCall(target.attention_kernel, scale, is_causal, window, False, None)
-    if fills is None or not all(fill <= masks.strong_fill(op) for fill in fills):
-        raise Unsuited("takes no bias or weak mask")
+        return KernelCall(target.attention_kernel, scale, is_causal, window, False)
     if any(n % 2 for n in op.shape[-2:]):
         raise Unsuited("takes a mask only at even lengths")
-    empty_rows = None
-    if not masks.every_row_sees_a_key(op):
-        if len(fills) > 1:
-            raise Unsuited("takes masks of one fill")
-        empty_rows = 1.0 if math.isfinite(*fills) else math.nan
-    return KernelCall(target.attention_kernel, scale, is_causal, None, True, empty_rows)
+    call = KernelCall(target.attention_kernel, scale, is_causal, None, True)
+    if masks.every_row_sees_a_key(op):
+        return call
+    if len(fills) != 1 or len(ways) != 1 or math.isnan(fill := fills.pop()):
+        raise Unsuited("takes a mask that may hide a whole row only if it has one fill")
+    return call._replace(
+        empty_rows=1.0 if math.isfinite(fill) else math.nan, is_added="add" in ways
+    )
 
 
-def _scale_and_fills(op: Attention) -> tuple[float, set[float] | None]:
-    """The slope of a visible score, and what the others are: None if anything is added to it."""
+def _scale_and_ways(op: Attention) -> tuple[float, set[str]]:
+    """The slope of a visible score, and whether masks are applied by "add", "select_n" or both."""
     graph, (queries, keys) = op.score, op.shape[-2:]
     ranges = masks.value_ranges(op, (0, queries - 1), (0, keys - 1))
-    scores = depending_on(graph, graph.params[:1])
-
-    def number(atom: Atom) -> float:
-        low, high = map(float, ranges[atom])
-        return low if low == high else math.nan
-
-    scale, fills, adds = 1.0, set[float](), False
+    scores, scale, ways = depending_on(graph, graph.params[:1]), 1.0, set()
     for node in (node for node in graph.nodes if node.outputs[0] in scores):
         name, flags = node.op.name, [x in scores for x in node.inputs]
-        others = [number(x) for x in node.inputs if x not in scores]
-        if sum(flags) > 1 or (name in ("div", "sub") and not flags[0]):
-            scale = math.nan
-        elif name in ("mul", "div") and others[0] > 0:
-            factor = others[0] if name == "mul" else 1 / others[0]
-            scale, fills = scale * factor, {fill * factor for fill in fills}
-        elif name == "select_n" and len(flags) == 3 and not flags[0]:
-            fills.add(others[-1])
-        elif name in ("add", "sub"):
-            adds = True
-        elif (
-            name not in _SAME
-            or not jnp.issubdtype(node.outputs[0].type.dtype, jnp.floating)
-            or node.outputs[0].type.dtype.itemsize < 2
+        others = [ranges[x] for x in node.inputs if x not in scores]
+        if (
+            sum(flags) > 1
+            or (name in ("div", "sub") and not flags[0])
+            or not is_float(node.outputs[0])
         ):
+            scale = math.nan
+        elif name in ("mul", "div") and 0 < (factor := float(others[0].low)) == float(
+            others[0].high
+        ):
+            scale = scale * factor if name == "mul" else scale / factor
+        elif name in ("add", "sub", "select_n"):
+            ways.add("add" if name == "sub" else name)
+        elif name not in _SAME:
             scale = math.nan
     if not math.isfinite(scale):
         raise Unsuited("only scales and masks the scores")
-    return scale, None if adds else fills
+    return scale, ways
+
+
+def _fills(op: Attention, scale: float) -> set[float]:
+    """What a score can be, if not its scaled product. It is NaN for one that is low, but varies.
+
+    Each boolean that the scores depend on is tried both ways.
+    """
+    graph = op.score
+    numeric = (n for n in graph.nodes if n.outputs[0].type.dtype != np.bool_)
+    nodes = live_nodes(list(numeric), graph.outputs)
+    free = [x for x in free_vars(nodes) if x is not graph.params[0]]
+    if len(free) > _MOST_MASKS or any(x.type.dtype != np.bool_ for x in free):
+        raise Unsuited("takes no bias or weak mask")
+    cases = np.array(list(itertools.product([False, True], repeat=len(free))), bool)
+    products = np.array(
+        [[-_ABSORBED / scale], [0], [_ABSORBED / scale]], graph.param_types[0].dtype
+    )
+    points = [Interval(x, x) for x in (products, *cases.T)]
+    found = intervals(Graph((graph.params[0], *free), nodes, graph.outputs), points, np)
+    low, zero, high = np.broadcast_to(found[graph.outputs[0]].high, (3, len(cases))).astype(float)
+    is_hidden = high <= masks.strong_fill(op)
+    if not (is_hidden | ((low < 0) & (zero == 0))).all():
+        raise Unsuited("takes no bias or weak mask")
+    return {float(x) for x in np.where(low == high, high, math.nan)[is_hidden]}
 
 
 def _causal_window(op: Attention) -> tuple[bool, int | None]:
@@ -163,7 +187,27 @@ def by_kernel(queries: Array, keys: Array, values: Array, *rest: Any) -> Array:
         implementation=call.implementation,
     )
     if sees is not None:
-        mean = values.mean(1, np.float32, keepdims=True) * jnp.where(sees.all(), 1, call.empty_rows)
-        mean = jnp.repeat(mean.astype(output.dtype), queries.shape[2] // keys.shape[2], 2)
-        output = jnp.where(sees.swapaxes(1, 2), output, mean)
+        empty = _evenly_mixed(queries, keys, values, call) * jnp.where(
+            sees.all(), 1, call.empty_rows
+        )
+        output = jnp.where(sees.swapaxes(1, 2), output, empty.astype(output.dtype))
     return output.astype(op.dtype)
+
+
+def _evenly_mixed(queries: Array, keys: Array, values: Array, call: KernelCall) -> Array:
+    """What a row gives whose scores are all equal, and its slope if the scores have a gradient."""
+    groups, mean = queries.shape[2] // keys.shape[2], values.mean(1, np.float32, keepdims=True)
+    if not call.is_added:
+        return jnp.repeat(mean, groups, 2)
+    centred = lax.stop_gradient(values - mean.astype(values.dtype))
+    slope = jnp.einsum("bshd,bshe->bhde", keys, centred) * (call.scale / keys.shape[1])
+    moved = jnp.einsum("bthd,bhde->bthe", queries, jnp.repeat(slope, groups, 1))
+    return jnp.repeat(mean, groups, 2) + _only_its_gradient(moved)
+
+
+@jax.custom_vjp
+def _only_its_gradient(x: Array) -> Array:
+    return jnp.zeros_like(x)
+
+
+_only_its_gradient.defvjp(lambda x: (jnp.zeros_like(x), None), lambda _, ct: (ct,))

@@ -23,6 +23,8 @@ class Axis:
     length: int
     parts: tuple[Axis, ...] = ()
     may_split: bool = True
+    # For an axis of a mask that is sliced before use: the axes of the slice, and where it starts.
+    sliced_to: tuple[tuple[Axis, ...], int] | None = None
 
 
 # For each axis of an array, the attention's axes that are merged in it, outermost first.

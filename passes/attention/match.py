@@ -43,6 +43,7 @@ class Role(enum.Enum):
 
 
 R, OTHER = Role, None
+RETURNED = "are returned"
 # An operand from outside is OTHER, or the number that it must be. Any pointwise primitive takes
 # scores to scores, and a rearrangement or a cast keeps a role.
 _STEPS: dict[tuple[Any, ...], Role] = {
@@ -130,7 +131,7 @@ class Matcher:
                 del self.role[node.outputs[0]]
         for atom in self.graph.outputs:
             if role := self.role.get(atom):
-                raise NotFusedError(f"its {role.value} are returned")
+                raise NotFusedError(f"its {role.value} {RETURNED}")
         if last is None or len(self.mixes) > 1:
             raise self.refusal()
         return self._found(first, last)
@@ -279,8 +280,12 @@ class Matcher:
         inputs = [x.array for x in factors]
         if not all(map(is_float, (*inputs, self.scores[0], first, *last.outputs))):
             raise NotFusedError("it is not in floats of 16 bits or more")
+        if not all(size(x.type) for x in inputs):
+            raise NotFusedError("its heads are empty")
         if not scalars.is_faithful:
-            raise NotFusedError("its scores are combined with their own transpose")
+            raise NotFusedError(
+                "its scores or its mask are rearranged in a way that tiles cannot follow"
+            )
         in_order = dict.fromkeys(layouts.axes_in((*factors[1].layout, *scored)))
         batch = tuple(x for x in in_order if x not in (query, key, *layouts.leaves(depth)))
         axes = (*batch, query, key)
@@ -294,7 +299,7 @@ class Matcher:
             depth,
             width,
             (*factors, *scalars.operands),
-            scalars.graph(first, self.scores[0], axes, "score"),
+            scalars.graph(first, without_casts(producer, self.scores[0]), axes, "score"),
             next(graph for graph in graphs if graph.params[0] in graph.reads),
             (_precision(self._product), _precision(mix)),
             self._unshifted.pop(),

@@ -7,7 +7,7 @@ that only those are operands, and each tile makes its own part.
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -29,8 +29,14 @@ from anfgrad.passes.simplify.table import setting
 _DEEPEST = 48
 
 
+def _is_unsplit(sharding: object) -> bool:
+    return isinstance(sharding, jax.NamedSharding) and not any(sharding.spec)
+
+
 def is_pointwise(node: Node) -> bool:
-    if not isinstance(node.op, ops.Prim) or node.op.params.get("sharding") is not None:
+    if not isinstance(node.op, ops.Prim):
+        return False
+    if (sharding := node.op.params.get("sharding")) is not None and not _is_unsplit(sharding):
         return False
     if node.op.name == "bitcast_convert_type":
         return node.inputs[0].type.shape == node.outputs[0].type.shape
@@ -64,6 +70,15 @@ class Origins:
                 return None if number is None else number.astype(atom.type.dtype)
         return None
 
+    def counts(self, node: Node) -> bool:
+        """Whether it is a running sum of ones, as in Keras's causal mask."""
+        is_sum = node.op.name == "cumsum" and not setting(node, "reverse")
+        return (
+            is_sum
+            and self.constant(node.inputs[0]) == 1
+            and node.outputs[0].type.dtype.itemsize >= 4
+        )
+
     def is_made_in_tiles(self, atom: Atom) -> bool:
         """Whether what it is made from takes hardly more memory than it does."""
         return self._bytes_of_sources(atom, 0) <= 1.125 * nbytes(atom.type)
@@ -74,8 +89,10 @@ class Origins:
             node, total = self.producer.get(atom), math.inf
             if isinstance(known := self.constants.get(atom, atom), Const):
                 total = 0 if is_scalar(known) or self.pattern(known) else total
-            elif node and (node.op.name == "iota" or _is_drawn(node)):
+            elif node and (node.op.name == "iota" or _is_drawn(node) or self.counts(node)):
                 total = 0
+            elif node and node.op.name == "slice" and {*(setting(node, "strides") or [1])} == {1}:
+                total = total if self._bytes_of_sources(node.inputs[0], depth + 1) else 0
             elif node and depth < _DEEPEST and (is_pointwise(node) or is_rearrangement(node)):
                 each = (
                     (self._bytes_of_sources(x, depth + 1), nbytes(x.type)) for x in {*node.inputs}
@@ -167,13 +184,28 @@ class Scalars:
         if node.op.name == "iota":
             index = self._position(layout[setting(node, "dimension")], np.int32)
             return apply(self.builder, jnp.astype, [index], node.source, type.dtype)
+        if node.op.name == "cumsum":
+            index = self._position(layout[setting(node, "axis")], np.int32)
+            return apply(self.builder, _count, [index], node.source, type.dtype)
+        if node.op.name == "slice":
+            each = zip(
+                node.inputs[0].type.shape, layout, setting(node, "start_indices"), strict=True
+            )
+            whole = (
+                axes if n == layouts.length(axes) else (Axis(n, (), False, (axes, start)),)
+                for n, axes, start in each
+            )
+            return self.of(node.inputs[0], tuple(whole))
         if _is_drawn(node):
             (keys,) = node.inputs
             words = [self._operand(Operand(keys, layout[: keys.type.ndim], i)) for i in (0, 1)]
             position = self._position(layouts.axes_in(layout[keys.type.ndim :]), np.uint32)
             return apply(self.builder, _bits, [*words, position], node.source, type.dtype)
         inputs = [self.of(x, layouts.broadcast_from(x.type.shape, layout)) for x in node.inputs]
-        return self.builder.emit(node.op, inputs, [type], node.source)[0]
+        op = node.op
+        if isinstance(op, ops.Prim) and op.params.get("sharding") is not None:  # It has a rank.
+            op = op.with_params(sharding=None)
+        return self.builder.emit(op, inputs, [type], node.source)[0]
 
     def _of_constant(self, constant: Const, layout: Layout) -> Atom | None:
         if (pattern := self._origins.pattern(constant)) is None:
@@ -186,6 +218,7 @@ class Scalars:
 
     def _operand(self, operand: Operand) -> Var:
         self.is_faithful &= operand.array not in self.within
+        self.is_faithful &= not any(x.sliced_to for x in layouts.axes_in(operand.layout))
         dtype = operand.array.type.dtype if operand.word is None else np.uint32
         return self.operands.setdefault(operand, Var(array_type((), dtype)))
 
@@ -196,10 +229,18 @@ class Scalars:
     def graph(self, first: Var, result: Atom, axes: Sequence[Axis], name: str) -> Graph:
         """From `first`, every operand, and the index along each of the `axes`."""
         builder, index = Builder(), dict(zip(axes, fresh([INDEX] * len(axes)), strict=True))
-        for (merged, dtype), position in self._positions.items():
+
+        def position(merged: Sequence[Axis], dtype: np.dtype, start: int = 0) -> Atom:
             parts = layouts.leaves(merged)
-            lengths, indices = tuple(x.length for x in parts), [index[x] for x in parts]
-            builder.replace([position], [apply(builder, _merged, indices, None, lengths, dtype)])
+            indices = [
+                position(x.sliced_to[0], INDEX.dtype, x.sliced_to[1]) if x.sliced_to else index[x]
+                for x in parts
+            ]
+            return apply(
+                builder, _merged, indices, None, tuple(x.length for x in parts), dtype, start
+            )
+
+        builder.replace(self._positions.values(), [position(*key) for key in self._positions])
         for node in self.builder.nodes:
             builder.copy(node)
         params = (first, *self.operands.values(), *index.values())
@@ -227,12 +268,17 @@ def _bits(high: Array, low: Array, position: Array, dtype: np.dtype) -> Array:
     return jax_compat.threefry_hash(high, low, position).astype(dtype)
 
 
-def _merged(*args: Array) -> Array:
-    *indices, lengths, dtype = args
+def _merged(*args: Any) -> Array:
+    position: Array
+    *indices, lengths, dtype, start = args
     position = indices[0].astype(dtype) if indices else jnp.zeros((), dtype)
     for index, n in zip(indices[1:], lengths[1:], strict=True):
         position = position * n + index.astype(dtype)
-    return position
+    return position + start if start else position
+
+
+def _count(index: Array, dtype: np.dtype) -> Array:
+    return (index + 1).astype(dtype)
 
 
 def _by_diagonal(row: Array, column: Array, *args: Array) -> Array:

@@ -19,7 +19,7 @@ from tests.support.layers import accelerator, assert_close, device
 SPELLINGS, NEAR_MISSES = {}, {}
 # Those that cuDNN can take, in 16 bits.
 BY_KERNEL = ["unmasked", "causal_by_addition", "causal_from_numpy", "by_matmul", "with_casts"]
-BY_KERNEL += ["library_causal", "library_window"]
+BY_KERNEL += ["library_causal", "library_window", "causal_by_slicing", "causal_by_counting"]
 
 
 def spelling(fn):
@@ -85,6 +85,24 @@ def causal_by_addition(q, k, v, extra):
 @spelling
 def causal_from_numpy(q, k, v, extra):
     return masked(q, k, v, np.tril(np.ones((q.shape[1],) * 2, bool)), -np.inf)
+
+
+@spelling
+def causal_by_slicing(q, k, v, extra):
+    length = q.shape[1]
+    larger = jnp.tril(jnp.ones((length + 9,) * 2), -2)
+    return masked(q, k, v, larger[3 : 3 + length, 1 : 1 + length] > 0)
+
+
+@spelling
+def causal_by_counting(q, k, v, extra):
+    ones = jnp.ones((q.shape[1],) * 2, np.int32)
+    return masked(q, k, v, ones.cumsum(0) >= ones.cumsum(1))
+
+
+@spelling
+def filled_with_zeros(q, k, v, extra):
+    return mix(jax.nn.softmax(jnp.tril(scores(q, k))), v)
 
 
 @spelling
@@ -345,6 +363,12 @@ def summed_over_heads(q, k, v, extra):
 @near_miss
 def over_heads_and_keys(q, k, v, extra):
     return mix(jax.nn.softmax(scores(q, k), axis=(1, 3)), v)
+
+
+@near_miss
+def with_a_sink(q, k, v, extra):
+    s = jnp.pad(scores(q, k), [(0, 0)] * 3 + [(0, 1)])
+    return mix(jax.nn.softmax(s)[..., :-1], v)
 
 
 @near_miss

@@ -344,7 +344,7 @@ def _dropout(a, b, at, rng):
 
 def _attend(a, b, at, rng, dtype, spellings):
     wide = (a @ at.own["up"], b @ at.own["up"], jnp.tile(b, 2))
-    q, k, v = (jnp.stack([x, jnp.sin(x)], 2).reshape(*a.shape[:2], 4, -1) for x in wide)
+    q, k, v = (jnp.stack([jnp.tanh(x), jnp.sin(x)], 2).reshape(*a.shape[:2], 4, -1) for x in wide)
     ids, length = at.batch["ids"], a.shape[1]
     extra = {
         "bias": at.own["w"][:4, None, :length] * at.own["w"][4:, :length, None],

@@ -174,3 +174,36 @@ def test_fuse_false_is_obeyed_within_sink():
     with in_tiles():
         found = ag.sink(ag.compile(lambda c, q: (c, step(q)), fuse=False), 0.0, q[None])[1]
     assert np.isnan(found).all()
+
+
+@pytest.mark.slow
+def test_weights_that_are_returned_to_no_reader():
+    @jax.checkpoint
+    def layer(q, k, v):
+        weights = jax.nn.softmax(attention.scores(q, k))
+        return attention.mix(weights, v), weights
+
+    with in_tiles():
+        (outcome,) = agree(lambda q, k, v, _: layer(q, k, v)[0], arguments(8))
+    assert outcome.startswith("fused")
+
+
+@pytest.mark.slow
+def test_a_narrow_fill_absorbs_the_scores_of_a_row_with_no_key():
+    def fn(q, k, v, extra):
+        bias = jnp.where(attention.both_real(extra), 0, -1e4).astype(q.dtype)
+        return attention.mix(jax.nn.softmax(attention.scores(q, k) + bias), v)
+
+    with in_tiles():
+        (outcome,) = agree(fn, arguments(11, jnp.bfloat16), 0.05)
+    assert outcome.startswith("fused")
+
+
+@pytest.mark.slow
+def test_empty_heads_are_left_alone():
+    def fn(q, k, v, extra):
+        scores = jnp.einsum("bqhd,bkhd->bhqk", q[..., :0], k[..., :0])
+        return attention.mix(jax.nn.softmax(scores + extra["bias"]), v)
+
+    with in_tiles():
+        assert agree(fn, arguments(8)) == ["not fused: its heads are empty"]

@@ -28,7 +28,7 @@ def with_gradient(change):
 )
 def test_the_plain_derivative_is_fused(name):
     with in_tiles():
-        (outcome,) = agree(SPELLINGS[name], arguments(7), system=jax)
+        (outcome,) = agree(SPELLINGS[name], arguments(11), system=jax)
     assert outcome.startswith("fused")
 
 
@@ -44,8 +44,12 @@ def test_a_checkpoint_s_second_run_is_fused_too():
 
 @pytest.mark.slow
 def test_the_kernel_takes_it():
+    def fn(q, k, v, extra):
+        scores = jnp.where(attention.both_real(extra), attention.scores(q, k).astype("f4"), -1e30)
+        return attention.mix(jax.nn.softmax(scores).astype(v.dtype), v)
+
     with accelerator():
-        (outcome,) = agree(attention.padded, arguments(8, jnp.bfloat16), 0.08, system=jax)
+        (outcome,) = agree(fn, arguments(8, jnp.bfloat16), 0.08, system=jax)
     assert outcome.startswith("fused by")
 
 

@@ -13,13 +13,14 @@ from tests.support.attention import BY_KERNEL, SPELLINGS, arguments, outcomes, t
 from tests.support.layers import accelerator, assert_close
 
 WITH_MASKS = ["window", "prefix", "first_row_sees_nothing", "padded", "documents", "keys_first"]
+WITH_MASKS += ["padded_by_addition"]
 WITH_MASKS += ["heads_merged_with_examples", "grouped_by_repeat", "grouped_by_broadcasting"]
 REFUSED = {
     "dropout": "no such dropout",
     "soft_cap": "only scales and masks",
     "learned_bias": "no bias or weak mask",
     "weakly_masked": "no bias or weak mask",
-    "padded_by_addition": "no bias or weak mask",
+    "filled_with_zeros": "no bias or weak mask",
     "cross": "heads of one size",
     "shared_queries": "only heads share",
 }

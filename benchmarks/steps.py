@@ -8,6 +8,7 @@
   micro_N        N microbatches, accumulated in a scan, where examples do not mix
   chunked        a long sequence in 16 or 32 recomputed chunks: attention and logits, or time steps
   *_checkpoint   one or two of the last three, with jax.checkpoint on every block as well
+  matmuls        for gpt, as many FLOPs in large products alone: the floor for its step
   torch          eager PyTorch, for gpt, gpt_long and llama, where it is installed
   torch_compile  the same under torch.compile
 
@@ -32,13 +33,13 @@ from benchmarks.command import (
     with_geometric_mean,
 )
 from benchmarks.measure import Trainer, least, race, table
-from benchmarks.variants import JAX_VARIANTS, anfgrad_trainer, jax_trainer
+from benchmarks.variants import JAX_VARIANTS, anfgrad_trainer, jax_trainer, matmul_trainer
 from benchmarks.workloads import REFERENCE_WORKLOADS, WORKLOADS
 
 Results = dict[str, dict[str, Row]]  # By workload, and then by variant.
 
 TORCH_VARIANTS = ["torch", "torch_compile"]
-VARIANTS = ["anfgrad", *JAX_VARIANTS, *(TORCH_VARIANTS if find_spec("torch") else [])]
+VARIANTS = ["anfgrad", *JAX_VARIANTS, "matmuls", *(TORCH_VARIANTS if find_spec("torch") else [])]
 SPEEDS = ["speed / plain", "speed / best"]
 
 
@@ -47,6 +48,8 @@ def make_trainer(case: Case, variant: str) -> Trainer:
         from benchmarks.pytorch import TorchTrainer
 
         return TorchTrainer(case, compiled=variant == "torch_compile")
+    if variant == "matmuls":
+        return matmul_trainer(case)
     return anfgrad_trainer(case) if variant == "anfgrad" else jax_trainer(case, variant)
 
 
@@ -54,6 +57,8 @@ def contenders(case: Case, variants: Sequence[str]) -> dict[str, Callable[[], Tr
     def applies(name: str) -> bool:
         if name in TORCH_VARIANTS:
             return case.name in ("gpt", "gpt_long", "llama")
+        if name == "matmuls":
+            return case.name == "gpt"
         return name == "anfgrad" or JAX_VARIANTS[name].applies(case)
 
     return {name: partial(make_trainer, case, name) for name in variants if applies(name)}
@@ -95,7 +100,8 @@ def every_step_time(results: Results) -> list[Row]:
 
 
 def loss_target(name: str, measured: dict[str, Row], bfloat16: bool) -> Iterator[Row]:
-    losses = [row["third loss"] for row in measured.values() if "third loss" in row]
+    trained = (row for variant, row in measured.items() if variant != "matmuls")
+    losses = [row["third loss"] for row in trained if "third loss" in row]
     if len(losses) > 1:
         yield same_loss(name, losses, 1e-2 if bfloat16 else 1e-3)
 
@@ -106,6 +112,7 @@ def speed_targets(name: str, measured: dict[str, Row]) -> Iterator[Row]:
     limits = [
         ("best of plain, fenced", ["plain", "fenced"], 1.15 if name == "mlp" else 1.05),
         ("best JAX", JAX_VARIANTS, {"gpt_long": 0.7, "gpt_window": 0.3}.get(name, 1.05)),
+        ("its FLOPs in large products", ["matmuls"], 1.3),
         ("torch_compile", ["torch_compile"], 0.95 if name == "gpt" else 1.0),
     ]
     for label, rivals, limit in limits:

@@ -15,7 +15,7 @@ import optax
 import anfgrad as ag
 from benchmarks.command import Case
 from benchmarks.measure import resident_peak
-from benchmarks.workloads import BATCH_AXIS, Workload, plain, split_axis
+from benchmarks.workloads import BATCH_AXIS, Workload, plain, shapes_of, split_axis
 
 LEARNING_RATE, WEIGHT_DECAY = 1e-3, 1e-4
 OPTIMIZER = optax.adamw(LEARNING_RATE, weight_decay=WEIGHT_DECAY)
@@ -197,3 +197,17 @@ def anfgrad_trainer(case: Case, working_bytes: int | None = None) -> JaxTrainer:
     args = arguments(workload)
     budget = None if working_bytes is None else tree_bytes(args) + working_bytes
     return JaxTrainer(anfgrad_step(workload.loss, memory_budget=budget), args)
+
+
+def matmul_trainer(case: Case) -> JaxTrainer:
+    """Large products alone, with as many FLOPs as the step has as it is written."""
+    workload, width, count = shapes_of(case.build), 1024, 32
+    flops = anfgrad_step(workload.loss, fuse=False).explain(*argument_shapes(workload)).model_flops
+
+    @partial(jax.jit, donate_argnums=DONATED)
+    def step(x: jax.Array, w: jax.Array, _: None) -> tuple[Any, Any, jax.Array]:
+        x = jax.lax.fori_loop(0, count, lambda _, x: x @ w @ w, x)
+        return x, w, x[0, 0]
+
+    rows = max(round(flops / (4 * width**2 * count)), 1)
+    return JaxTrainer(step, (jnp.ones((rows, width)), jnp.eye(width), None))

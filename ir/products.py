@@ -11,6 +11,9 @@ from anfgrad.ir.carrier import carry, types_of_values
 from anfgrad.ir.graph import Op
 from anfgrad.ir.types import Type
 
+# A stack of matrices, its summed axis, and the lengths that its other axis stands for.
+_Matrices = tuple[Array, int, list[int]]
+
 
 def is_of_matrices(op: Op, types: Sequence[Type]) -> bool:
     """And with no dot algorithm, which would tie each operand to its side."""
@@ -40,15 +43,8 @@ def matrix_product(
     precision, stack = op.params["precision"], range(len(batch[0]))
     from_left = range(len(stack), x.ndim - len(summed[0]))
     order = [*range(from_left.stop + len(sides[1][2]))]
-    changes_sides, result_size = (
-        wanted in from_left,
-        math.prod(map(math.prod, (x.shape[: len(stack)], sides[0][2], sides[1][2]))),
-    )
-    first, second = sides[::-1] if changes_sides else sides
-    is_turned = False
-    if by_rows and first[1] == len(stack):
-        # With the other operand on the left, it is the result that has to be transposed.
-        is_turned = result_size + second[0].size * (second[1] == len(stack)) < first[0].size
+    changes_sides = wanted in from_left
+    is_turned = by_rows and _is_faster_turned(*sides[:: -1 if changes_sides else 1])
     if changes_sides != is_turned:
         order = [*stack, *order[from_left.stop :], *from_left]
         sides, precision = sides[::-1], swapped_precision(precision)
@@ -62,15 +58,21 @@ def matrix_product(
     return restore_order(product, order)
 
 
+def _is_faster_turned(left: _Matrices, right: _Matrices) -> bool:
+    """Whether fewer elements are copied with the other operand on the left, result included."""
+    first, (rows, columns) = left[0].ndim - 2, (math.prod(x[2]) for x in (left, right))
+    depth = left[0].shape[left[1]]
+    return (
+        left[1] == first and rows * columns + columns * depth * (right[1] == first) < rows * depth
+    )
+
+
 def _fenced(x: Array) -> Array:
     """XLA would fold a transpose beside it back into the product."""
     return carry(ops.Fence(), [x], types_of_values([x]))[0]  # type: ignore[no-any-return]
 
 
-def _as_matrices(
-    x: Array, batch: Sequence[int], summed: Sequence[int], last: int
-) -> tuple[Array, int, list[int]]:
-    """A stack of matrices, its summed axis, and the lengths that its other axis stands for."""
+def _as_matrices(x: Array, batch: Sequence[int], summed: Sequence[int], last: int) -> _Matrices:
     free = other_axes(x.ndim, batch, summed)
     groups = (summed, free) if last % x.ndim in free else (free, summed)
     shape = [math.prod(x.shape[axis] for axis in group) for group in groups]

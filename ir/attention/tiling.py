@@ -185,7 +185,9 @@ def _seconds(
     in_cache = math.prod(tiled.tile) * op.wide.itemsize <= target.chunk_bytes < math.inf
     moved = (passes + slices) * op.score.output_types[0].dtype.itemsize / (2 if in_cache else 1)
     each = (rest + scores * (not is_kept)) / target.matmul_rate(op.operands[0].dtype)
-    each *= 2 if rows * columns < target.fewest_threaded_elements else 1
+    # Heads that share their keys are rows of one matrix.
+    heads = math.prod(n for n, own in zip(tiled.tile[:-2], op.operands[1].shape) if own == 1)
+    each *= 2 if heads * rows * columns < target.fewest_threaded_elements else 1
     each += pointwise / target.vector_rate + moved / target.bandwidth
     each += kernels * target.looped_kernel_seconds / math.prod(tiled.tile)
     once = sum(map(nbytes, op.operands)) / target.bandwidth

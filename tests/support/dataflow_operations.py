@@ -364,7 +364,9 @@ def _attention(a, b, at, rng):
 
 @operation
 def _narrow_attention(a, b, at, rng):
-    return _attend(a, b, at, rng, at.narrow, {name: SPELLINGS[name] for name in BY_KERNEL})
+    # JAX's own attention does not lower in float16 on a CPU.
+    dtype = a.dtype if at.narrow == jnp.float16 else at.narrow
+    return _attend(a, b, at, rng, dtype, {name: SPELLINGS[name] for name in BY_KERNEL})
 
 
 @operation

@@ -48,7 +48,6 @@ CPU = Target(
     widens_products=True,
     copies_images=True,
     needs_cpu_forms=True,
-    copies_left_operands=True,
 )
 
 

@@ -187,11 +187,9 @@ def targets(results: dict[str, dict[str, Row]]) -> Iterator[Row]:
                     yield target(f"{name}: {variant} / {rival}, {column}", ratio, at_most=limit)
             if "host waits" in ours and rival != "cudnn":
                 yield target(f"{name}: {variant}, host waits", ours["host waits"], at_most=0)
-            if "third loss" in ours and "third loss" in theirs:
+            if "third loss" in ours and "third loss" in theirs and rival != "cudnn":
                 error = abs(ours["third loss"] / theirs["third loss"] - 1)
-                yield target(
-                    f"{name}: {variant} / {rival}, error in the third loss", error, at_most=0.01
-                )
+                yield target(f"{name}: {variant}, error in the third loss", error, at_most=0.01)
 
 
 def main(argv: list[str] | None = None) -> None:

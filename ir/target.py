@@ -94,11 +94,11 @@ class Target:
     copies_images: bool = False
     # Whether products and convolutions run well only in the forms of `backend_xla/rewrites/`.
     needs_cpu_forms: bool = False
-    # Whether a product that sums over its left operand's rows is slower than transposing that.
-    copies_left_operands: bool = False
     # Smaller products and kernel gradients are quick in any form, and keep the one that they have.
     fewest_product_flops: int = 2**20
     fewest_kernel_gradient_flops: int = 2**24
+    # From this size, summing over the left operand's rows is slower than transposing it first.
+    fewest_copied_product_flops: int = 2**22
     # A kernel gradient works on slices of this size, whose shifted copies stay in cache.
     kernel_gradient_slice_bytes: int = 2**20
 

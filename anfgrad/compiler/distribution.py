@@ -1,6 +1,7 @@
 """Chooses a strategy for a mesh, together with the recompute plan."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping, Sequence
 
@@ -11,16 +12,17 @@ from anfgrad.backend_xla.executables import ExecutableCache
 from anfgrad.backend_xla.shardings import committed_sharding, constraint
 from anfgrad.backend_xla.targets import target_of
 from anfgrad.compiler.budget import Budget, show_bytes
-from anfgrad.compiler.pipeline import Config, optimise, prepare
+from anfgrad.compiler.pipeline import Config, optimise
 from anfgrad.compiler.program import Distribution, Program
 from anfgrad.compiler.room import room_as_placed, room_on_mesh
 from anfgrad.compiler.search import (
     Attempts,
     NoPlanFitsError,
     best_program,
-    first_guess,
+    prepare_and_search,
     smallest_program,
 )
+from anfgrad.compiler.stages import Optimised
 from anfgrad.ir.errors import MemoryBudgetError, refuse
 from anfgrad.ir.graph import Atom, Graph
 from anfgrad.ir.source import here
@@ -54,9 +56,21 @@ def compile_on_mesh(
     target = dataclasses.replace(target_of(boundary.device()), chunk_bytes=math.inf)
     # The choice of shardings cannot see through a fused kernel.
     target = dataclasses.replace(target.on_mesh(parallel.auto_mesh.size, ()), attention_kernel=None)
-    config = Config.of(target, fuses=fuse)
-    guess = first_guess(budget, room_as_placed(graph, boundary, budget, {}))
-    prepared = prepare(graph, dataclasses.replace(config, allowance=guess))
+    search = functools.partial(_best_strategy, boundary, cache, budget, parallel, batch)
+    room = room_as_placed(graph, boundary, budget, {})
+    return prepare_and_search(graph, Config.of(target, fuses=fuse), budget, room, search)
+
+
+def _best_strategy(
+    boundary: Boundary,
+    cache: ExecutableCache,
+    budget: Budget,
+    parallel: Parallel,
+    batch: Mapping[int, tuple[int, str]],
+    config: Config,
+    prepared: Optimised,
+) -> Program:
+    target = config.target
     unplanned = optimise(prepared, config).graph
     dimensions = Dimensions(unplanned)
     params = [param for param in prepared.graph.params if param.type is not TOKEN]

@@ -7,6 +7,7 @@ for the next. Bytes here are those of one device.
 import logging
 import math
 import time
+from collections.abc import Callable
 from dataclasses import replace
 
 import jax
@@ -26,7 +27,6 @@ from anfgrad.ir import progress
 from anfgrad.ir.analysis.memory import MemoryModel
 from anfgrad.ir.graph import Graph
 from anfgrad.ir.source import Phase
-from anfgrad.ir.target import Target
 from anfgrad.ir.types import is_array
 from anfgrad.passes.recompute.problem import SMALLEST, UNLIMITED, Allowance
 from anfgrad.passes.recompute.scratch import Expectation, ScratchFactors
@@ -136,28 +136,41 @@ def compile_graph(
         lengths = {n for whole, part in shapes for n, m in zip(whole, part, strict=True) if n != m}
         target = target.on_mesh(max(map(device_count, sharded.values())), lengths)
 
-    def search(target: Target) -> Program:
-        config, room = (
-            Config.of(target, fuses=fuse),
-            room_as_placed(graph, boundary, budget, sharded),
-        )
-        prepared = prepare(graph, replace(config, allowance=first_guess(budget, room)))
+    def search(config: Config, prepared: Optimised) -> Program:
         room = room_as_placed(prepared.graph, boundary, budget, sharded)
-        try:
-            return best_program(Attempts(prepared, config, boundary, cache, budget, room))
-        except (jax.errors.JaxRuntimeError, NotImplementedError) as error:
-            if not any(found.kernel for found in prepared.attentions):
-                raise
-            logger.warning("%s does not compile with cuDNN's attention: %s", graph.name, error)
-            return search(replace(target, attention_kernel=None))
+        return best_program(Attempts(prepared, config, boundary, cache, budget, room))
 
-    return search(target)
+    room = room_as_placed(graph, boundary, budget, sharded)
+    return prepare_and_search(graph, Config.of(target, fuses=fuse), budget, room, search)
 
 
-def first_guess(budget: Budget, room: Room) -> Allowance:
-    if budget in (None, "min"):
-        return SMALLEST if budget else UNLIMITED
-    return Allowance(max(room.limit - room.fixed_bytes, 0) / room.share)
+def prepare_and_search(
+    graph: Graph,
+    config: Config,
+    budget: Budget,
+    room: Room,
+    search: Callable[[Config, Optimised], Program],
+) -> Program:
+    """How attention is fused is settled before any plan, so a failure may need another start."""
+    guess = SMALLEST if budget else UNLIMITED
+    if budget not in (None, "min"):
+        guess = Allowance(max(room.limit - room.fixed_bytes, 0) / room.share)
+    prepared = prepare(graph, replace(config, allowance=guess))
+    try:
+        return search(config, prepared)
+    except NoPlanFitsError:
+        if guess == SMALLEST or not prepared.attentions:
+            raise
+        smallest = prepare(graph, replace(config, allowance=SMALLEST))
+        if smallest.graph == prepared.graph:
+            raise
+        return search(config, smallest)
+    except (jax.errors.JaxRuntimeError, NotImplementedError) as error:
+        if not any(found.kernel for found in prepared.attentions):
+            raise
+        logger.warning("%s does not compile with cuDNN's attention: %s", graph.name, error)
+    config = Config.of(replace(config.target, attention_kernel=None), fuses=True)
+    return prepare_and_search(graph, config, budget, room, search)
 
 
 def best_program(attempts: Attempts) -> Program:

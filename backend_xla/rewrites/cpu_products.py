@@ -50,7 +50,7 @@ def with_fast_products(graph: Graph, is_sharded: bool, target: Target) -> Graph:
                 node.op,
                 tuple(last),
                 goes_last.get(result),
-                target.copies_left_operands and not is_sharded,
+                matmul_flops(node) >= target.fewest_copied_product_flops and not is_sharded,
             )
             product = apply(
                 builder, matrix_product, builder.read(node.inputs), node.source, *static

@@ -163,6 +163,7 @@ def _random_traits(rng, is_accelerator):
         "smallest_chunk_bytes": rng.choice([64, 512]),
         "fewest_fenced_elements": 2,
         "fewest_product_flops": 1,
+        "fewest_copied_product_flops": 1,
         "fewest_kernel_gradient_flops": 1,
         "kernel_gradient_slice_bytes": rng.choice([512, 2**20]),
         # Whatever the plan, it runs on a CPU.

@@ -207,3 +207,16 @@ def test_empty_heads_are_left_alone():
 
     with in_tiles():
         assert agree(fn, arguments(8)) == ["not fused: its heads are empty"]
+
+
+@pytest.mark.slow
+def test_a_refusal_gives_the_least_budget_though_keeping_scores_seemed_to_fit():
+    def step(q, k, v, _, data, wide):
+        return attention.causal_by_where(q, k, v, data), jnp.sort(wide).sum()
+
+    args = *arguments(64), jnp.ones(2**21)
+    with pytest.raises(ag.MemoryBudgetError) as refusal:
+        ag.compile(step, memory_budget=bytes_of(args) + 2**23 - 4096).explain(*args)
+    least = ag.compile(step, memory_budget="min").explain(*args).peak_bytes
+    assert refusal.value.minimum_bytes == least
+    assert ag.compile(step, memory_budget=least).explain(*args).peak_bytes <= least

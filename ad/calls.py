@@ -26,5 +26,5 @@ def call_k(d: Subgraphs, op: ops.Call, active: Flags, seeds: Flows, mark: ops.Ma
 
 
 def _call(like: ops.Call, graph: Graph, mark: ops.Mark | None) -> Graph:
-    op = ops.Call(graph, mark, like.chunk_bytes)
+    op = dataclasses.replace(like, graph=graph, mark=mark)
     return single_node(op, graph.param_types, graph.output_types, None)

@@ -114,6 +114,8 @@ def _worth_launching(graph: Graph, costs: Costs, has_budget: bool) -> set[Op]:
     )
     # Within one executable, XLA may hold the buffers of several segments at once.
     pays = spared >= target.fewest_split_nodes or (has_budget and len(calls) > 2)
+    # On a CPU, convolutions also run many times slower within one of XLA's loops.
+    pays |= graph.name == ops.MICROBATCH
     return set(counts) if affordable and pays else set()
 
 

@@ -130,6 +130,7 @@ def zeros_of(type: Any) -> jax.Array:
 
 JIT, CLOSED_CALL, CHECKPOINT = "jit", "closed_call", "remat2"
 SHARD_MAP, PURE_CALLBACK = "shard_map", "pure_callback"
+CUDNN_ATTENTION = ("dot_product_attention_fwd_wrapper", "dot_product_attention_bwd_wrapper")
 CUSTOM_JVP, CUSTOM_VJP = "custom_jvp_call", "custom_vjp_call"
 # These stay opaque in our IR, though each holds a program that may have loops and barriers.
 WITH_A_PROGRAM = frozenset({SHARD_MAP, "custom_linear_solve", "call_hi_primitive"})

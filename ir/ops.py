@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, ClassVar, Protocol, Self, TypeVar
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeVar
 
 import jax
 from jax.extend.core import Primitive
@@ -98,6 +98,19 @@ class Keep:
 
 Mark = Cell | Recompute | Keep
 
+# The name of the body of each loop over microbatches.
+MICROBATCH = "microbatch"
+
+
+class Microbatches(NamedTuple):
+    """The planner's mark on the calls that are to share a loop over slices of the examples."""
+
+    first: int  # The position of their first segment, which tells them from their neighbours.
+    slices: float  # The last may be shorter.
+    # An activation's shape, and its axis of examples.
+    shape: tuple[int, ...]
+    axis: int
+
 
 @dataclass(frozen=True)
 class Call(_OneGraph):
@@ -106,10 +119,11 @@ class Call(_OneGraph):
     mark: Mark | None = None
     # The planner's size of slice for the values within, in both passes. None takes the caller's.
     chunk_bytes: float | None = None
+    microbatches: Microbatches | None = None
 
     @cached_property
     def features(self) -> frozenset[Hashable]:
-        own: set[Any] = {Call, type(self.mark)}
+        own: set[Any] = {Call, type(self.mark), type(self.microbatches)}
         return self.graph.features | own
 
 

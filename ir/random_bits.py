@@ -8,7 +8,6 @@ import math
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.typing import ArrayLike
 
 from anfgrad.ir import jax_compat, ops
 from anfgrad.ir.graph import Node
@@ -28,13 +27,14 @@ def can_draw_in_slices(node: Node) -> bool:
 
 
 def bits_in_slice(
-    keys: Array, whole: Type, axis: int | None = None, start: ArrayLike = 0, size: int = 0
+    keys: Array, whole: Type, axis: int | None = None, indices: Array | None = None
 ) -> Array:
-    """`axis` is one of the result's, and not one of the `keys`' own, which lead."""
-    shape = [size if at == axis else n for at, n in enumerate(whole.shape)]
+    """Those at `indices` along `axis`, which is not one of the `keys`' own. Those lead."""
+    given = {} if indices is None else {axis: indices.astype(np.uint32)}
+    shape = [len(given[at]) if at in given else n for at, n in enumerate(whole.shape)]
     position = jnp.zeros(shape, np.uint32)
     for at in range(keys.ndim, len(shape)):
         index = lax.broadcasted_iota(np.uint32, shape, at)
-        index += jnp.asarray(start, np.uint32) if at == axis else np.uint32(0)
+        index = lax.broadcast_in_dim(given[at], shape, [at]) if at in given else index
         position = position * np.uint32(whole.shape[at]) + index
     return jax_compat.threefry_bits(keys, position).astype(whole.dtype)

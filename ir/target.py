@@ -102,6 +102,7 @@ class Target:
     # A kernel gradient works on slices of this size, whose shifted copies stay in cache.
     kernel_gradient_slice_bytes: int = 2**20
 
+    devices: int = 1
     # On a mesh, the lengths of the axes that are split over devices, which no loop should slice.
     sharded_lengths: frozenset[int] = frozenset()
 
@@ -117,6 +118,7 @@ class Target:
             chunk_bytes=self.chunk_bytes * devices,
             tile_bytes=self.tile_bytes * devices,
             skips_at_run_time=False,  # The devices would have to agree on each trip.
+            devices=devices,
             sharded_lengths=frozenset(sharded_lengths),
         )
 

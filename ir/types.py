@@ -69,6 +69,12 @@ def nbytes(type: Type) -> int:
     return size(type) * type.dtype.itemsize if is_array(type) else 0
 
 
+def summing_dtype(type: Type) -> jnp.dtype:
+    """A sum that the compiler adds is never narrower than float32."""
+    is_narrow = jnp.issubdtype(type.dtype, jnp.floating) and type.dtype.itemsize < 4
+    return jnp.dtype(jnp.float32) if is_narrow else type.dtype
+
+
 def strong(type: Type) -> Type:
     return type.update(weak_type=False) if is_array(type) and type.weak_type else type
 

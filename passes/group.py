@@ -60,7 +60,7 @@ def in_loops_too(transform: Callable[[Graph], Graph], graph: Graph) -> Graph:
 
 def group_updates(graph: Graph) -> Graph:
     graphs = [graph, *(node.op.graph for node in graph.nodes if isinstance(node.op, ops.Scan))]
-    if not any(map(_repeats_a_call, graphs)):
+    if not any(_repeats_a_call(each) or each.name == ops.MICROBATCH for each in graphs):
         return graph
     graph, selects = with_branches_opened(graph)
     graph = by_rows(graph, selects)

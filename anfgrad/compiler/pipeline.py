@@ -18,6 +18,7 @@ from anfgrad.passes.closures import lift_closures
 from anfgrad.passes.finalise import finalise
 from anfgrad.passes.group import group_updates, in_loops_too, open_lone_calls
 from anfgrad.passes.interfaces import prune, specialise_constants
+from anfgrad.passes.microbatch import split_batches
 from anfgrad.passes.narrow import narrow_results
 from anfgrad.passes.outline import outline, settle_custom_rules
 from anfgrad.passes.parallel import distribute
@@ -88,9 +89,16 @@ def _plan_slices(step: Optimised, c: Config) -> Optimised:
     return replace(step, plan=plan)
 
 
+def _split_batches(step: Optimised, c: Config) -> Optimised:
+    graph, splits = split_batches(step.graph, c.target)
+    return replace(step, graph=graph, splits=splits)
+
+
 def _chunk(step: Optimised, c: Config) -> Optimised:
     limit = min(step.plan.chunk_bytes, c.target.chunk_bytes)
-    graph, chunked = chunk(step.graph, limit, c.target)
+    # An axis that is split over devices is still so in a microbatch.
+    sharded = c.target.sharded_lengths.union(*(split.sharded_lengths for split in step.splits))
+    graph, chunked = chunk(step.graph, limit, replace(c.target, sharded_lengths=sharded))
     return replace(step, graph=graph, chunked=chunked)
 
 
@@ -149,6 +157,7 @@ OPT_B = Group[Optimised, Config](
 GROUP = Group[Optimised, Config](
     "group",
     {
+        "microbatches": _split_batches,
         "tied": lambda s, _: in_loops_too(scatter_into_sums, s.graph),
         "narrow_results": lambda s, _: in_loops_too(narrow_results, s.graph),
         "updates": lambda s, _: in_loops_too(group_updates, s.graph),

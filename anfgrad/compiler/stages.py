@@ -18,6 +18,7 @@ from anfgrad.ir.graph import Atom, Graph, Node
 from anfgrad.ir.verifier import verify
 from anfgrad.passes.attention import Found
 from anfgrad.passes.chunk import Chunked
+from anfgrad.passes.microbatch import Split
 from anfgrad.passes.recompute.problem import Plan
 
 _MOST_ROUNDS = 4
@@ -40,6 +41,7 @@ class Optimised:
     stages: tuple[Stage, ...] = ()
     plan: Plan = field(default_factory=Plan)
     chunked: tuple[Chunked, ...] = ()
+    splits: tuple[Split, ...] = ()
     attentions: tuple[Found, ...] = ()
     # On a mesh: the graph before it was sharded, its values' shardings, and its buckets' bytes.
     unsharded: Graph | None = None

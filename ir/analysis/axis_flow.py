@@ -14,7 +14,7 @@ from anfgrad.ir.attention import Attention
 from anfgrad.ir.axes import other_axes
 from anfgrad.ir.families import ELEMENTWISE, REDUCTIONS
 from anfgrad.ir.graph import Node
-from anfgrad.ir.jax_compat import Params
+from anfgrad.ir.jax_compat import CUDNN_ATTENTION, Params
 from anfgrad.ir.types import is_array
 
 Shape = tuple[int, ...]
@@ -192,6 +192,13 @@ def _attention(op: Attention) -> AxisFlows:
         yield AxisFlow(tuple(axis if x.shape[axis] == n else None for x in op.input_types), axis)
 
 
+def _cudnn_attention(params: Params, out: Shape, *shapes: Shape) -> AxisFlows:
+    """Along its examples, unless it draws bits, sums a bias's gradient, or packs or pages rows."""
+    _, has_bias_gradient = params["variadic_args"]
+    if not (params["dropout_rate"] or has_bias_gradient or any(map(math.prod, shapes[6:10]))):
+        yield AxisFlow(tuple(0 if shape[:1] == out[:1] else None for shape in shapes), 0)
+
+
 def _gather(params: Params, out: Shape, operand: Shape, indices: Shape) -> AxisFlows:
     numbers = params["dimension_numbers"]
     paired = dict(
@@ -229,6 +236,7 @@ _RULES: dict[str, Rule] = {
     **dict.fromkeys(REDUCTIONS, _reduce),
     **dict.fromkeys(CUMULATIVE, _elementwise_but(lambda params, *_: [params["axis"]])),
     **dict.fromkeys(_WINDOWS, _of_equal_length(_is_windowed)),
+    **dict.fromkeys(CUDNN_ATTENTION, _cudnn_attention),
     "reduce_sum": _sum,
     "iota": _elementwise,
     "sharding_constraint": _elementwise,

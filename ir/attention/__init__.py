@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from anfgrad.ir.graph import Atom, Graph, Op, fresh
+from anfgrad.ir.graph import Atom, Graph, Op, Var, fresh
 from anfgrad.ir.types import Type
 
 INDEX = jax.core.ShapedArray((), np.int32)
@@ -105,21 +105,45 @@ class Attention(Op):
         def with_index(graph: Graph) -> Graph:
             return graph.with_params([*graph.params[:at], *fresh([INDEX]), *graph.params[at:]])
 
-        backward = self.backward and Backward(
-            self.backward.wrt, *(x._replace(graph=with_index(x.graph)) for x in self.backward[1:])
-        )
         operands = (
             array_type((length if flag else 1, *type.shape), type.dtype)
             for type, flag in zip(self.operands, is_batched, strict=False)
         )
-        return dataclasses.replace(
-            self,
-            shape=(length, *self.shape),
-            operands=tuple(operands),
-            score=with_index(self.score),
-            weight=with_index(self.weight),
-            backward=backward,
+        changed = self._map_scalar_graphs(with_index)
+        return dataclasses.replace(changed, shape=(length, *self.shape), operands=tuple(operands))
+
+    def resized(self, axis: int, length: int) -> Attention:
+        """With fewer examples or heads."""
+
+        def shape_of(old: tuple[int, ...]) -> tuple[int, ...]:
+            return (*old[:axis], min(old[axis], length), *old[axis + 1 :])
+
+        operands = tuple(array_type(shape_of(x.shape), x.dtype) for x in self.operands)
+        return dataclasses.replace(self, shape=shape_of(self.shape), operands=operands)
+
+    def reads_index(self, axis: int) -> bool:
+        at = len(self.operands) - 2 + axis
+        return any(graph.params[at] in graph.reads for graph in (self.score, self.weight))
+
+    def with_index_given(self, axis: int) -> Attention:
+        """It takes the indices along that axis as its last operand."""
+        at = len(self.operands) - 2
+
+        def with_operand(graph: Graph) -> Graph:
+            params = list(graph.params)
+            index, params[at + axis] = params[at + axis], Var(INDEX)
+            return graph.with_params([*params[:at], index, *params[at:]])
+
+        shape = (n if i == axis else 1 for i, n in enumerate(self.shape))
+        operands = (*self.operands, array_type(shape, INDEX.dtype))
+        return dataclasses.replace(self._map_scalar_graphs(with_operand), operands=operands)
+
+    def _map_scalar_graphs(self, change: Callable[[Graph], Graph]) -> Attention:
+        backward = self.backward and Backward(
+            self.backward.wrt, *(x._replace(graph=change(x.graph)) for x in self.backward[1:])
         )
+        score, weight = change(self.score), change(self.weight)
+        return dataclasses.replace(self, score=score, weight=weight, backward=backward)
 
 
 def depending_on(graph: Graph, atoms: Iterable[Atom]) -> set[Atom]:

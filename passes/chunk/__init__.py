@@ -96,9 +96,9 @@ def _largest(graph: Graph, limit: float, tried: set[Atom]) -> Var | None:
     return max((v for v in large if v in stored), key=lambda v: nbytes(v.type), default=None)
 
 
-def _slice_size(length: int, slices: int) -> int:
+def slice_size(length: int, slices: float) -> int:
     """A divisor of `length` if one is near, since a shorter last slice is compiled separately."""
-    most = max(1, length // slices)
+    most = max(1, math.floor(round(length / slices, 6)))
     return next((size for size in range(most, most // 2, -1) if length % size == 0), most)
 
 
@@ -114,7 +114,7 @@ def _chunk_around(
         if length > 1 and length not in unsliced and (region := finder.around(seed, axis)):
             if unsliced and _looks_up_rows(finder, region):
                 continue
-            size = _slice_size(region.length, slices)
+            size = slice_size(region.length, slices)
             loops = _loops(finder, region)
             saved = total_bytes(region.inner & stored) * (1 - size / region.length)
             whole = sum(

@@ -5,7 +5,6 @@ from collections.abc import Container, Sequence
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.typing import DTypeLike
 
 from anfgrad.ir import ops
 from anfgrad.ir.analysis.axis_flow import AxisFlow
@@ -15,7 +14,7 @@ from anfgrad.ir.graph import Atom, Graph, Node, Var, free_vars, types_of
 from anfgrad.ir.importer import trace
 from anfgrad.ir.random_bits import bits_in_slice
 from anfgrad.ir.settings import for_our_code
-from anfgrad.ir.types import Type
+from anfgrad.ir.types import summing_dtype
 from anfgrad.passes.chunk.slicing import sliced_op
 
 BODY_NAME = "chunk"
@@ -66,7 +65,9 @@ def sliced(
         *fenced, zero = carry(ops.Fence(), held, types_of_values(held))
         args = tuple(fenced)
         totals = [
-            jnp.full(v.type.shape, zero, _wide(v.type) if axis_of[v] is None else v.type.dtype)
+            jnp.full(
+                v.type.shape, zero, summing_dtype(v.type) if axis_of[v] is None else v.type.dtype
+            )
             for v in outputs
         ]
         whole = length // size * size
@@ -87,14 +88,6 @@ def sliced(
     arguments = tuple(stands_for.get(param, param) for param in graph.params)
     return Node(
         ops.Call(looped), arguments, tuple(outputs), next(n.source for n, flow in steps if flow)
-    )
-
-
-def _wide(type: Type) -> DTypeLike:
-    return (
-        np.float32
-        if jnp.issubdtype(type.dtype, jnp.floating) and type.dtype.itemsize < 4
-        else type.dtype
     )
 
 
@@ -144,14 +137,14 @@ class _Slice(Evaluator):
         if flow.output is None:
             if op.name == "scatter-add":  # What the table held before must count once.
                 args[0] = jnp.where(self.start == 0, args[0], jnp.zeros_like(args[0]))
-            elif _wide(result) != result.dtype and op.name == "reduce_sum":
+            elif summing_dtype(result) != result.dtype and op.name == "reduce_sum":
                 args = [args[0].astype(np.float32)]
-            elif _wide(result) != result.dtype:
+            elif summing_dtype(result) != result.dtype:
                 op = op.with_params(preferred_element_type=np.dtype(np.float32))
             return bind(op, args)
         start, size = self.span(node.outputs[0], flow.output)
         if op.name == "random_bits" and flow.inputs[0] is None:
-            return [bits_in_slice(args[0], result, flow.output, start, size)]
+            return [bits_in_slice(args[0], result, flow.output, start + lax.iota(np.int32, size))]
         op = sliced_op(op, flow, size)
         if op.name == "iota" and op.params["dimension"] == flow.output:
             (offsets,) = bind(op.with_params(dtype=np.dtype(np.int32)), [])

@@ -15,9 +15,10 @@ _SHAPE_PARAM = {
     "iota": "shape",
     "reshape": "new_sizes",
     "slice": "limit_indices",
+    "dynamic_slice": "slice_sizes",
 }
 _ALONG_ANY_AXIS = (ELEMENTWISE | REDUCTIONS | CUMULATIVE).union(
-    _SHAPE_PARAM,
+    _SHAPE_PARAM.keys() - {"dynamic_slice"},
     ("transpose", "squeeze", "split", "concatenate", "pad", "rev"),
     ("bitcast_convert_type", "dot_general"),
 )
@@ -49,9 +50,11 @@ def sliceable_flows(node: Node) -> list[AxisFlow]:
 
 def sliced_op(op: ops.Prim, flow: AxisFlow, length: int) -> ops.Prim:
     """`op` for slices of this length."""
-    param = _SHAPE_PARAM.get(op.name)
-    if param is None or flow.output is None:
+    param, axis = _SHAPE_PARAM.get(op.name), flow.output
+    if op.name == "gather" and flow.inputs[1] is None:
+        param, axis = "slice_sizes", flow.inputs[0]
+    if param is None or axis is None:
         return op
     shape = list(op.params[param])
-    shape[flow.output] = length
+    shape[axis] = length
     return op.with_params(**{param: tuple(shape)})

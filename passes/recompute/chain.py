@@ -13,6 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from anfgrad.ir.ops import Microbatches
+
 # The frontier of (bytes kept, seconds) is thinned to this many points.
 _RESOLUTION = 512
 _NEST_LENGTHS = (2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
@@ -20,7 +22,7 @@ _NEST_LENGTHS = (2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 _SHORT_CHAIN, _SHORT_NEST = 32, 6
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Option:
     """One way to run segments `start:stop`, forward and backward."""
 
@@ -34,6 +36,11 @@ class Option:
     choice: Any = None
     nested: tuple["Option", ...] = ()
     expectation: Any = None
+    microbatches: Microbatches | None = None  # Then `nested` has the options for one slice.
+
+    @property
+    def is_one_segment(self) -> bool:
+        return self.stop == self.start + 1
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,7 @@ class Segment:
     entry_bytes: float  # What crosses into it, which a nest that starts here must keep.
     forward_seconds: float
     forward_flops: float
+    runs: Sequence[Option] = ()  # For it and some later segments together, in microbatches.
 
 
 def peak_of(plan: Sequence[Option]) -> float:
@@ -59,6 +67,15 @@ def unnested(plan: Sequence[Option]) -> Iterator[Option]:
     """Each segment's own option."""
     for option in plan:
         yield from unnested(option.nested) if option.nested else [option]
+
+
+def by_segment(plan: Sequence[Option]) -> Iterator[Option]:
+    """The options that come from the segments' own menus."""
+    for option in plan:
+        if option.is_one_segment:
+            yield option
+        elif not option.microbatches:
+            yield from by_segment(option.nested)
 
 
 def nest(segments: Sequence[Segment], inner: Sequence[Option]) -> Option:
@@ -86,7 +103,7 @@ class Chain:
 
     @functools.cached_property
     def _moves(self) -> list[list[Option]]:
-        moves = [list(segment.menu) for segment in self.segments]
+        moves = [[*segment.menu, *segment.runs] for segment in self.segments]
         for start, options in enumerate(moves):
             for stop in (start + n for n in _NEST_LENGTHS if start + n < len(moves)):
                 if stop - start <= _SHORT_NEST and len(moves) <= _SHORT_CHAIN:

@@ -16,7 +16,7 @@ from anfgrad.passes.recompute.chain import Option
 from anfgrad.passes.recompute.gradients import waiting_bytes
 from anfgrad.passes.recompute.loops import LoopPolicy, with_loop_policy, with_mark
 from anfgrad.passes.recompute.menus import Menus
-from anfgrad.passes.recompute.segmentation import Segmentation, expecting
+from anfgrad.passes.recompute.segmentation import Segmentation, expecting, in_microbatches
 from anfgrad.passes.recompute.segments import ways_to_cut
 
 
@@ -77,8 +77,11 @@ class _Marked(Segmentation):
         for option in options:
             span = self.cuts[option.start], self.cuts[option.stop]
             if option.nested:
-                inner, mark = self.planned(option.nested, lanes), ops.Recompute(is_nest=True)
-                nodes.append(as_call(inner, self.liveness.exported(*span), "nest", mark))
+                inner = in_microbatches(option, self.planned(option.nested, lanes))
+                if not (option.microbatches and option.stop == len(self.calls)):
+                    mark = ops.Recompute(is_nest=True)
+                    inner = [as_call(inner, self.liveness.exported(*span), "nest", mark)]
+                nodes += inner
             elif option.choice.mark is None:
                 nodes += expecting(option, self.graph.nodes[slice(*span)])
             else:

@@ -17,7 +17,9 @@ from anfgrad.ir.graph import Atom, Graph, Node, free_vars, live_nodes
 from anfgrad.ir.importer import without_custom_rules
 from anfgrad.ir.types import nbytes
 from anfgrad.passes.chunk import chunk
+from anfgrad.passes.microbatch.resize import Resizer, Window
 from anfgrad.passes.recompute.loops import LoopPolicy, loop_policies
+from anfgrad.passes.recompute.microbatches import Entry, JointSlicer, resized
 
 # Prices for a kept byte, as multiples of what recomputing everything costs for each byte it spares.
 _PRICE_STEPS = (0.5, 2.0)
@@ -60,18 +62,27 @@ class Piece(Hashable, Protocol):
         """Always the same object, for the same arguments."""
 
 
+class OnASlice(NamedTuple):
+    """A piece that works on some of the examples."""
+
+    piece: Piece
+    entry: Entry
+    window: Window
+
+
 class Menus:
     def __init__(self, differentiator: Differentiator, costs: Costs) -> None:
         self.differentiator, self.costs = differentiator, costs
         self._memory = MemoryModel(costs.target)
         # Stands for a piece where its graphs must not be kept alive.
         numbers = itertools.count()
-        self.number: Callable[[Piece], int] = functools.cache(lambda _: next(numbers))
+        self.number: Callable[[Piece | OnASlice], int] = functools.cache(lambda _: next(numbers))
+        self.slicer, self._resizer = JointSlicer(costs.target), functools.cache(Resizer)
         self._cuts = functools.cache(self._all_cuts)
         self._at_size = functools.cache(self._estimates_at_size)
 
     def estimates(
-        self, piece: Piece, is_last: bool, chunk_sizes: tuple[float, ...], aim: Aim
+        self, piece: Piece | OnASlice, is_last: bool, chunk_sizes: tuple[float, ...], aim: Aim
     ) -> list[Estimate]:
         found: dict[tuple[object, ...], Estimate] = {}
         for size in sorted(chunk_sizes):  # Of the sizes that make no difference, the least stays.
@@ -82,9 +93,11 @@ class Menus:
         return list(found.values())
 
     def _estimates_at_size(
-        self, piece: Piece, is_last: bool, chunk_bytes: float, aim: Aim
+        self, piece: Piece | OnASlice, is_last: bool, chunk_bytes: float, aim: Aim
     ) -> list[Estimate]:
         found = [self._estimate(*cut, chunk_bytes) for cut in self._cuts(piece, aim)]
+        if isinstance(piece, OnASlice):  # It needs a call, to hold its mark.
+            return found
         if is_last and isinstance(mark := piece.op.mark, ops.Cell):
             joint = piece.joint(LoopPolicy(), mark)
             nodes = (*joint.forward, *joint.backward)
@@ -93,8 +106,14 @@ class Menus:
             found.insert(0, Estimate(Choice(LoopPolicy(), None, chunk_bytes), 0, inputs, *whole))
         return found
 
-    def _all_cuts(self, piece: Piece, aim: Aim) -> list[_Cut]:
+    def _all_cuts(self, piece: Piece | OnASlice, aim: Aim) -> list[_Cut]:
         """Each distinct one, with the first choice that gives it."""
+        if isinstance(piece, OnASlice):
+            return [
+                (choice, *resized(joint, again, slicing, self._resizer(piece.window)))
+                for choice, joint, again in self._cuts(piece.piece, aim)
+                if (slicing := self.slicer.slicing(joint, piece.entry))
+            ]
         op, keep_price = piece.op, self.costs.target.keep_price
         assert op.mark is not None
         made = max(1, sum(total_bytes(n.outputs) for g in op.graph.walk() for n in g.nodes))

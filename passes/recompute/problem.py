@@ -13,12 +13,14 @@ from anfgrad.ir.types import nbytes
 from anfgrad.passes.recompute.chain import Option, peak_of, seconds_of, unnested
 from anfgrad.passes.recompute.menus import Aim, largest_value
 from anfgrad.passes.recompute.scratch import ScratchFactors
-from anfgrad.passes.recompute.segmentation import Segmentation
+from anfgrad.passes.recompute.segmentation import Offer, Segmentation
 
 # No plan may take more than this many times the FLOPs of the fastest.
 MOST_FLOPS = 4.0
 # Slices are tried at these shares of the allowance.
 CHUNK_SHARES = (1 / 8, 1 / 32)
+# With more, the launches would cost more than thinner slices save.
+_MOST_MICROBATCHES = 32
 # Plans whose peaks are within this factor count as equally small.
 _STEP = 1.03
 # A plan may take this much more time, to be quicker to compile. Thin slices are slow to compile.
@@ -61,12 +63,6 @@ class Plan:
         )
 
 
-class _Menus(NamedTuple):
-    chunk_sizes: tuple[float, ...]
-    aim: Aim
-    factors: ScratchFactors
-
-
 class Problem:
     """One gradient, with each way to cut it into segments."""
 
@@ -83,19 +79,20 @@ class Problem:
         (limit, factors), whole = allowance, (self.default,)
         first = self.segmentations[-1 if self.largest > self.default else 0]
         aim = Aim.FASTEST if limit == math.inf else Aim.WITHIN_A_LIMIT
-        fastest = first.chain(whole, aim, factors).fastest
+        fastest = first.chain(Offer(whole, aim, factors)).fastest
         if peak_of(fastest) <= limit:
             return first.planned(fastest, lanes), _plan(fastest, self.default, lanes, True, False)
         within = functools.partial(self._fastest, MOST_FLOPS * sum(x.flops for x in fastest))
         # The smallest plans have one size of slice. Segments that chose their own would fill the
         # limit by the model, which leaves out kernels' scratch space.
-        unsliced = self._least_peak(_Menus(whole, aim, ScratchFactors()))
+        unsliced = self._least_peak(Offer(whole, aim, ScratchFactors()))
         thinnest = self._chunk_sizes(min(unsliced / 3, self.widest / 2 / min(CHUNK_SHARES)))[:1]
+        excess = peak_of(fastest) / max(limit, 1)
         thin, usual = (
-            _Menus(thinnest, Aim.SMALLEST, factors),
-            _Menus(self._chunk_sizes(limit), aim, factors),
+            Offer(thinnest, Aim.SMALLEST, factors, self._slices(math.inf, lanes)[-1:]),
+            Offer(self._chunk_sizes(limit), aim, factors, self._slices(excess, lanes)),
         )
-        if limit > self._least_peak(_Menus(whole, aim, factors)):
+        if limit > self._least_peak(Offer(whole, aim, factors)):
             found = within([usual], limit)
         else:
             found = within([usual, thin], limit) if limit > _STEP * self._least_peak(thin) else None
@@ -110,23 +107,31 @@ class Problem:
         size = min(choice.chunk_bytes for choice in inlined or choices)
         return segments.planned(options, lanes), _plan(options, size, lanes, False, is_smallest)
 
-    def _least_peak(self, menus: _Menus) -> float:
-        return min(each.chain(*menus).least_peak() for each in self.segmentations)
+    def _least_peak(self, menus: Offer) -> float:
+        return min(each.chain(menus).least_peak() for each in self.segmentations)
 
     def _fastest(
-        self, most_flops: float, every: Sequence[_Menus], limit: float
+        self, most_flops: float, every: Sequence[Offer], limit: float
     ) -> tuple[Segmentation, list[Option]] | None:
         found = [
             (options, segments, menus)
             for segments, menus in itertools.product(self.segmentations, every)
-            if (options := segments.chain(*menus).fastest_within(limit)) is not None
+            if (options := segments.chain(menus).fastest_within(limit)) is not None
             and sum(option.flops for option in options) <= most_flops
         ]
         if not found:
             return None
         options, segments, menus = min(found, key=lambda entry: seconds_of(entry[0]))
-        chain = segments.chain(*menus)
+        chain = segments.chain(menus)
         return segments, segments.with_fewer_variants(options, chain, limit, _SLACK[menus.aim])
+
+    def _slices(self, excess: float, lanes: int) -> tuple[int, ...]:
+        """The numbers of microbatches to try, where the fastest plan is so many times too large."""
+        most = min(max(each.most_slices for each in self.segmentations), _MOST_MICROBATCHES)
+        if most == 1 or lanes > 1:
+            return ()
+        top = min(2 ** math.ceil(math.log2(min(2 * excess, most))), most)
+        return tuple(sorted({max(top // n, 2) for n in (1, 2, 4)}))
 
     def _chunk_sizes(self, allowance: float) -> tuple[float, ...]:
         """Those that are worth trying. Each segment picks its own."""

@@ -26,7 +26,7 @@ from anfgrad.passes.recompute.gradients import held_by_a_join
 from anfgrad.passes.recompute.loops import LoopPolicy
 from anfgrad.passes.recompute.menus import Choice, Menus
 from anfgrad.passes.recompute.paired_loops import with_loops_cut
-from anfgrad.passes.recompute.segmentation import Segmentation, expecting
+from anfgrad.passes.recompute.segmentation import Segmentation, expecting, in_microbatches
 from anfgrad.passes.recompute.segments import ways_to_cut
 from anfgrad.passes.simplify import REWRITES
 
@@ -221,8 +221,10 @@ class _Recut(Segmentation):
 
     def _nest(self, option: Option) -> _Site:
         """Its calls have no mark, and so are inlined."""
-        forward, backward = self._passes(option.nested)
+        forward, backward = (in_microbatches(option, x) for x in self._passes(option.nested))
         site, inputs = self._site(option.start, option.stop), free_vars(forward)
+        if option.microbatches and option.stop == len(self.calls):
+            return site._replace(forward=forward, backward=backward)
         known = {*inputs, *(v for node in forward for v in node.outputs)}
         cotangents = tuple(x for x in free_vars(backward) if x not in known)
         joint = Joint.of(

@@ -9,6 +9,7 @@ from anfgrad.ir.builder import Builder, memoised
 from anfgrad.ir.errors import CompileError
 from anfgrad.ir.graph import START, Atom, Graph, Node, Op, free_vars, types_of
 from anfgrad.ir.jax_compat import PURE_CALLBACK
+from anfgrad.ir.memory_spaces import HOST
 from anfgrad.ir.source import Phase, where
 from anfgrad.ir.types import TOKEN, is_ref
 
@@ -59,6 +60,8 @@ def can_recompute(op: Op) -> bool:
     """Whether the values of `op` can be computed again, with nothing kept or seen twice."""
     if ops.Keep in op.features or PURE_CALLBACK in op.features:
         return False
+    if isinstance(op, ops.Prim) and op.name == "device_put" and HOST in op.params["devices"]:
+        return False  # A checkpoint's policy has offloaded it, to be kept there.
     return not op.effects or can_silence(op)
 
 

@@ -18,6 +18,7 @@ from anfgrad.ir.errors import refuse
 from anfgrad.ir.jax_compat import is_tracing
 from anfgrad.padding import Padder
 from anfgrad.report import Report
+from anfgrad.runtime.hosting import AnywhereArguments
 from anfgrad.runtime.mesh_arguments import MeshArguments
 from anfgrad.runtime.state import uninterrupted
 from anfgrad.tracer.functions import name_of
@@ -47,6 +48,8 @@ def compile(fn: Callable[..., Any] | None = None, **options: Any) -> Any:
         target: The name of a device to plan and compile for, such as "h100". `explain` needs no
             such device, and a call does. By default it is the device that the arguments are on.
         fuse: With False, attention is left as it is written.
+        offload: With True, the planner may keep state, gradients and kept values in the host's
+            memory. What it offloads comes back there, and stays there between calls.
     """
     parsed = Options.from_keywords(options)
     kind = PaddedFunction if parsed.pad else CompiledFunction
@@ -61,7 +64,8 @@ class CompiledFunction:
         functools.update_wrapper(self, fn, updated=())
         self.fn, self.options = fn, options
         self._static = ArgumentSet(fn, options.static_argnums, options.static_argnames, "static")
-        self._split: Callable[..., Arguments] = functools.partial(Arguments, static=self._static)
+        kind = AnywhereArguments if options.offload else Arguments
+        self._split: Callable[..., Arguments] = functools.partial(kind, static=self._static)
         if options.parallel is not None:
             self._split = MeshArguments.splitter(fn, self._static, options.parallel)
         self._donated = ArgumentSet(fn, options.donate_argnums, options.donate_argnames, "donated")
@@ -204,6 +208,7 @@ class CompiledFunction:
             "a memory budget": self.options.memory_budget,
             "`parallel=`": self.options.parallel,
             "`target=`": self.options.target,
+            "`offload=True`": self.options.offload or None,
         }
         if option := next((name for name, value in asked.items() if value is not None), None):
             refuse(

@@ -1,9 +1,10 @@
 """What the caller asks of a step's arguments and results."""
 
 import operator
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from types import MappingProxyType
+from typing import Any, NamedTuple, Self
 
 import jax
 from jax.sharding import Mesh, Sharding
@@ -13,6 +14,20 @@ from anfgrad.backend_xla.device import default_device
 from anfgrad.backend_xla.shardings import committed_sharding
 from anfgrad.ir.graph import Atom, Graph, selected
 from anfgrad.ir.types import TOKEN, Type
+
+
+class Hosted(NamedTuple):
+    """What is in the host's memory between calls, by position among inputs and among results."""
+
+    inputs: frozenset[int] = frozenset()
+    results: frozenset[int] = frozenset()
+    movable: frozenset[int] = frozenset()  # The inputs that a plan may put there too.
+    successors: Mapping[int, int] = MappingProxyType({})  # The result that replaces each input.
+    may_offload: bool = False
+
+    @property
+    def has_any(self) -> bool:
+        return bool(self.inputs or self.results)
 
 
 @dataclass(frozen=True)
@@ -29,6 +44,7 @@ class Boundary:
     settings: Hashable  # JAX's.
     mesh: Mesh | None = None  # That of `parallel=`.
     moved_to: Sharding | None = None  # That of `target=`, if the inputs are on another device.
+    host: Hosted = field(default_factory=Hosted)  # Its shardings are those on the device.
 
     def placed_inputs(self, graph: Graph) -> dict[Atom, Sharding | None]:
         """The sharding of each of the graph's arguments and captured arrays."""
@@ -55,6 +71,7 @@ class Boundary:
             result_types=results,
             out_shardings=[None] * len(results),
             passed_through=[False] * len(results),
+            host=Hosted(),
         )
 
     def device(self) -> jax.Device:

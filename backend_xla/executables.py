@@ -45,6 +45,7 @@ class Executable:
         if spec.target.copies_images and not spec.is_sharded:
             nodes = (node for inner in spec.graph.walk() for node in inner.nodes)
             self.temporary_bytes += max(map(image_copy_bytes, nodes), default=0)
+        self.host_bytes: int = memory.host_temp_size_in_bytes
         self.reused_bytes: int = memory.alias_size_in_bytes
 
 

@@ -120,16 +120,18 @@ def _worth_launching(graph: Graph, costs: Costs, has_budget: bool) -> set[Op]:
 
 
 def _without_fences_between(graph: Graph, cells: Container[Op]) -> list[Node]:
-    """XLA sees nothing across launches, and one that only held a fence would copy its operands."""
+    """XLA sees nothing across launches, and a fence that ended one would copy its operands."""
     builder, results = Builder(share=False), set(graph.outputs)
     starts_a_launch = True
-    for node in graph.nodes:
-        is_fence = isinstance(node.op, ops.Fence) and results.isdisjoint(node.outputs)
-        if is_fence and starts_a_launch:
-            builder.replace(node.outputs, builder.read(node.inputs))
-        else:
-            builder.copy(node)
-            starts_a_launch = node.op in cells
+    for i, node in enumerate(graph.nodes):
+        if isinstance(node.op, ops.Fence) and results.isdisjoint(node.outputs):
+            rest = itertools.takewhile(lambda later: later.op not in cells, graph.nodes[i + 1 :])
+            passed = set(node.outputs)
+            if starts_a_launch or all(passed.isdisjoint(later.inputs) for later in rest):
+                builder.replace(node.outputs, builder.read(node.inputs))
+                continue
+        builder.copy(node)
+        starts_a_launch = node.op in cells
     return builder.nodes
 
 

@@ -11,6 +11,7 @@ from anfgrad.backend_xla.boundary import Boundary
 from anfgrad.backend_xla.partition import Part
 from anfgrad.backend_xla.shardings import device_count
 from anfgrad.ir.graph import Atom, Graph
+from anfgrad.ir.memory_spaces import DEVICE, HOST, in_space, is_on_host
 from anfgrad.ir.types import TOKEN
 
 
@@ -27,18 +28,19 @@ class Placement:
     @classmethod
     def of(cls, step: Graph, boundary: Boundary, planned: Mapping[Atom, Sharding]) -> Self:
         inputs = boundary.placed_inputs(step)
-        given = {sharding for sharding in inputs.values() if sharding is not None}
+        given = {in_space(s, DEVICE) for s in inputs.values() if s is not None}
         on_one_device = not planned and [getattr(s, "num_devices", 0) for s in given] in ([], [1])
         default = next(iter(given), boundary.moved_to) if on_one_device else None
         results = (x for x in step.outputs if x.type is not TOKEN)
         asked = {x: s for x, s in zip(results, boundary.out_shardings, strict=True) if s}
-        may_split = bool(planned) or (on_one_device and not asked)
+        may_split = bool(planned) or (on_one_device and {*asked.values()} <= {default})
         return cls(
             {**(planned or inputs), **asked}, default, on_one_device, bool(planned), may_split
         )
 
     def of_each(self, atoms: Iterable[Atom]) -> tuple[Sharding | None, ...]:
-        return tuple(self.shardings.get(atom) or self.default for atom in atoms)
+        pairs = ((self.shardings.get(x) or self.default, is_on_host(x.type)) for x in atoms)
+        return tuple(in_space(s, HOST) if s and is_hosted else s for s, is_hosted in pairs)
 
     def is_sharded(self, part: Part) -> bool:
         """Whether the part runs on more than one device."""

@@ -3,7 +3,8 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,9 +17,10 @@ from anfgrad.backend_xla.executables import Executable
 from anfgrad.backend_xla.partition import Part
 from anfgrad.backend_xla.shardings import shard_bytes
 from anfgrad.ir.analysis.cost import total_bytes
-from anfgrad.ir.graph import Atom, Const, Graph, last_reads
+from anfgrad.ir.graph import Atom, Const, Graph, Var, last_reads
+from anfgrad.ir.memory_spaces import is_on_host
 from anfgrad.ir.source import here
-from anfgrad.ir.types import TOKEN, is_array, is_ref, show
+from anfgrad.ir.types import TOKEN, device_type, is_array, is_ref, show
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,10 @@ class Launch:
     @property
     def reused_bytes(self) -> int:
         return self.executable.reused_bytes
+
+    @property
+    def host_bytes(self) -> int:
+        return self.executable.host_bytes
 
 
 @dataclass(frozen=True)
@@ -66,6 +72,10 @@ class Repeat:
     def reused_bytes(self) -> int:
         return total_bytes(self.part.outputs)
 
+    @property
+    def host_bytes(self) -> int:
+        return self.body.host_bytes
+
 
 _is_deleted = operator.methodcaller("is_deleted")
 
@@ -88,7 +98,7 @@ class Schedule:
         waits: bool,
     ) -> None:
         self.graph, self.steps, self._place = graph, steps, place
-        self._waits = waits and len(steps) > 1
+        self.waits = waits and len(steps) > 1
         self._trims: set[int] = set()
         self._kept_heap: int | None = None
         self.params = [param for param in graph.params if param.type is not TOKEN]
@@ -96,12 +106,9 @@ class Schedule:
         self.constants = [atom for atom in read if isinstance(atom, Const)]
         produced = [output for step in steps for output in step.part.outputs]
         slot = {atom: i for i, atom in enumerate((*self.params, *self.constants, *produced))}
+        self._slot = slot
 
-        last_use = last_reads([step.part.inputs + step.part.outputs for step in steps])
-        # The step's own values that die with each launch or loop.
-        self.freed: list[list[Atom]] = [[] for _ in steps]
-        for atom in set(produced).difference(graph.outputs):
-            self.freed[last_use[atom]].append(atom)
+        self.freed = freed_after([step.part for step in steps], graph.outputs)
 
         self._program = []
         start = len(self.params) + len(self.constants)
@@ -114,15 +121,34 @@ class Schedule:
         self._results = _getter([slot[atom] for atom in graph.outputs])
         given_up = {atom for step in steps for atom in step.part.inputs[: step.part.donated]}
         self.donated = [i for i, param in enumerate(self.params) if param in given_up]
-        # JAX checks a launch's own inputs, but by then an earlier one may have overwritten state.
-        late = {x for step in steps[1:] for x in step.part.inputs if is_array(x.type)}
-        checked = [slot[x] for x in (*self.params, *self.constants) if x in late]
+        late = {x for step in steps[1:] for x in step.part.inputs}
+        self._check_first(slot[x] for x in (*self.params, *self.constants) if x in late)
+
+    def _check_first(self, slots: Iterable[int]) -> None:
+        """JAX checks each launch's inputs, but an earlier one may have overwritten state."""
+        given: list[Atom] = [*self.params, *self.constants]
+        checked = [i for i in slots if is_array(given[i].type)]
         self._read_late = _getter(checked) if self.donated and checked else None
+
+    @functools.cached_property
+    def host_bytes(self) -> int:
+        """The most that it holds in the host's memory, for one device."""
+        parts = [step.part for step in self.steps]
+        hosted = {x for part in parts for x in part.outputs if is_on_host(x.type)}
+        size: dict[Atom, int] = defaultdict(int)
+        size |= {x: shard_bytes(Var(device_type(x.type)), self._place.get(x)) for x in hosted}
+        within = (step.host_bytes for step in self.steps)
+        live = live_bytes([], parts, self.graph.outputs, size, within)
+        return max(during for _, during in live)
+
+    def away(self, step: int) -> set[Atom]:
+        """The values that are live during that step, but not on the device."""
+        return set()
 
     @property
     def host_waits(self) -> int:
         """How often a call stops the host until the device has caught up."""
-        own = sum(bool(step.part.outputs) for step in self.steps) if self._waits else 0
+        own = sum(bool(step.part.outputs) for step in self.steps) if self.waits else 0
         return own + sum(loop.trips * loop.body.host_waits for loop in self._loops)
 
     @property
@@ -157,7 +183,7 @@ class Schedule:
             if isinstance(step, Repeat):
                 step.body.keep_heap_within(limit - peak + step.body.peak_bytes)
 
-    def __call__(self, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
+    def _slots(self, arrays: Sequence[jax.Array]) -> list[Any]:
         slots = [*arrays, *self._rest]
         if self._read_late and any(map(_is_deleted, self._read_late(slots))):
             type = next(jax.typeof(x) for x in self._read_late(slots) if x.is_deleted())
@@ -165,11 +191,15 @@ class Schedule:
                 f"{here()}: the step was given a deleted array of type {show(type)}, "
                 "and has not run. If an earlier call donated it, pass that call's result instead."
             )
+        return slots
+
+    def __call__(self, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
+        slots = self._slots(arrays)
         for position, (executable, inputs, written, freed) in enumerate(self._program):
             if position in self._trims:
                 heap.trim()
             slots[written] = executable(*inputs(slots))
-            if self._waits and written.start < written.stop:
+            if self.waits and written.start < written.stop:
                 slots[written.start].block_until_ready()
             for i in freed:
                 slots[i] = None
@@ -205,20 +235,45 @@ class Schedule:
 
     def _live_bytes(self) -> list[tuple[int, int]]:
         """Before each launch or loop, and during it."""
-        held = self.bytes_on_one_device
-        live = sum(held[x] for x in self.params) + sum(held[x] for x in self.constants)
-        profile = []
-        for step, freed in zip(self.steps, self.freed, strict=True):
-            overwritten = step.part.inputs[: step.part.donated]
-            before, live = live, live + sum(held[output] for output in step.part.outputs)
-            reused = min(sum(held[atom] for atom in overwritten), step.reused_bytes)
-            profile.append((before, live - reused + step.temporary_bytes))
-            live -= sum(held[atom] for atom in {*freed, *overwritten})
-        return profile or [(live, live)]
+        held, parts = self.bytes_on_one_device, [step.part for step in self.steps]
+        overwritten = (sum(held[x] for x in part.inputs[: part.donated]) for part in parts)
+        added = (
+            x.temporary_bytes - min(n, x.reused_bytes) for x, n in zip(self.steps, overwritten)
+        )
+        return live_bytes([*self.params, *self.constants], parts, self.graph.outputs, held, added)
 
     @functools.cached_property
     def peak_bytes(self) -> int:
         return max(self.bytes_at_each_step())
+
+    @property
+    def peak_step(self) -> int:
+        return self.bytes_at_each_step().index(self.peak_bytes)
+
+
+def freed_after(parts: Sequence[Part], results: Sequence[Atom]) -> list[list[Atom]]:
+    """The step's own values that die with each launch or loop."""
+    last_use = last_reads([part.inputs + part.outputs for part in parts])
+    freed: list[list[Atom]] = [[] for _ in parts]
+    for atom in {v for part in parts for v in part.outputs}.difference(results):
+        freed[last_use[atom]].append(atom)
+    return freed
+
+
+def live_bytes(
+    given: Sequence[Atom],
+    parts: Sequence[Part],
+    results: Sequence[Atom],
+    size: Mapping[Atom, int],
+    added: Iterable[int],
+) -> list[tuple[int, int]]:
+    """Before each part, and during it, when it holds `added` bytes beyond its outputs."""
+    live, profile = sum(size[x] for x in given), []
+    for part, freed, extra in zip(parts, freed_after(parts, results), added, strict=True):
+        before, live = live, live + sum(size[output] for output in part.outputs)
+        profile.append((before, live + extra))
+        live -= sum(size[atom] for atom in {*freed, *part.inputs[: part.donated]})
+    return profile or [(live, live)]
 
 
 def _on_device(constant: Const, sharding: Sharding | None) -> Any:

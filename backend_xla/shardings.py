@@ -7,7 +7,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, Sharding
 
 from anfgrad.ir.graph import Atom
-from anfgrad.ir.types import held_type, is_array, nbytes
+from anfgrad.ir.types import held_type, nbytes
 
 
 def committed_sharding(array: object) -> Sharding | None:
@@ -23,7 +23,7 @@ def device_count(sharding: Sharding | None) -> int:
 
 def shard_bytes(atom: Atom, sharding: Sharding | None) -> int:
     type = held_type(atom.type)
-    if not (is_array(type) and isinstance(sharding, Sharding)):
+    if not (nbytes(type) and isinstance(sharding, Sharding)):
         return nbytes(type)
     return math.prod(sharding.shard_shape(type.shape)) * type.dtype.itemsize
 
@@ -35,10 +35,12 @@ def on_mesh(sharding: Sharding | None, mesh: Mesh) -> NamedSharding | None:
     is_alike = theirs is mesh or (
         theirs.axis_names == mesh.axis_names and np.array_equal(theirs.device_ids, mesh.device_ids)
     )
-    return NamedSharding(mesh, sharding.spec) if is_alike else None
+    return (
+        NamedSharding(mesh, sharding.spec, memory_kind=sharding.memory_kind) if is_alike else None
+    )
 
 
 def constraint(sharding: Sharding | None, mesh: Mesh) -> NamedSharding | None:
     """A sharding that splits an array is the user's choice. A mere copy on each device is not."""
     found = on_mesh(sharding, mesh)
-    return None if found is None or found.is_fully_replicated else found
+    return None if found is None or found.is_fully_replicated else NamedSharding(mesh, found.spec)

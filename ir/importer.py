@@ -16,6 +16,7 @@ from anfgrad.ir.carrier import carrier_p, with_tokens, without_tokens
 from anfgrad.ir.graph import START, Atom, Const, Graph, Node, Op, Var, fresh, selected, types_of
 from anfgrad.ir.lanes import plain_loop
 from anfgrad.ir.limits import check_limits
+from anfgrad.ir.memory_spaces import DEVICE, HOST
 from anfgrad.ir.settings import cached_by_settings, for_our_code, keeping_width
 from anfgrad.ir.source import Source, SourceInfo, is_users_file
 from anfgrad.ir.types import TOKEN, Type, is_ref
@@ -171,11 +172,20 @@ class _Importer:
 
     def primitive(self, eqn: JaxprEqn, inputs: list[Atom]) -> Sequence[Atom]:
         op: Op = ops.Prim.of(eqn.primitive, eqn.params, eqn.ctx, eqn.effects)
-        if self.policy and not op.effects and _policy_keeps(self.policy, eqn):
+        answer = self.policy and not op.effects and _policy_answer(self.policy, eqn)
+        if isinstance(answer, ad_checkpoint.Offloadable):
+            return [self.offloaded(y, self.source(eqn)) for y in self.emit(op, eqn, inputs)]
+        if answer not in (None, False, ad_checkpoint.Recompute):
             params = fresh(types_of(inputs))
             node = Node(op, params, fresh(map(_type, eqn.outvars)), self.source(eqn))
             op = ops.Call(Graph(params, (node,), node.outputs, op.name), ops.Keep())
         return self.emit(op, eqn, inputs)
+
+    def offloaded(self, value: Atom, source: Source) -> Atom:
+        """Only its copy on the host is kept, so the backward pass fetches that."""
+        send = ops.Call(_snippet(jax.device_put, (value.type,), (HOST,)), ops.Keep())
+        (kept,) = self.builder.emit(send, [value], send.graph.output_types, source)
+        return apply(self.builder, jax.device_put, [kept], source, DEVICE)
 
     def jit(self, eqn: JaxprEqn, inputs: list[Atom]) -> Sequence[Atom]:
         jaxpr, outer_caller = eqn.params["jaxpr"], self.caller
@@ -308,10 +318,8 @@ def _has_effects(eqn: JaxprEqn) -> bool:
     return bool(effects.observable(eqn.primitive, eqn.effects))
 
 
-def _policy_keeps(policy: Callable[..., Any], eqn: JaxprEqn) -> bool:
-    answer = policy(eqn.primitive, *(var.aval for var in eqn.invars), **eqn.params)
-    # Offloading is read as keeping: the value is not computed again.
-    return answer if isinstance(answer, bool) else answer is not ad_checkpoint.Recompute
+def _policy_answer(policy: Callable[..., Any], eqn: JaxprEqn) -> object:
+    return policy(eqn.primitive, *(var.aval for var in eqn.invars), **eqn.params)
 
 
 def constrain(x: jax.Array, sharding: jax.sharding.Sharding) -> jax.Array:

@@ -70,6 +70,8 @@ class Target:
     fewest_split_nodes: int = 100
     # The planner makes no slices of fewer bytes: the trips would cost far more than they save.
     smallest_chunk_bytes: int = 2**14
+    # A smaller value stays on the device: its transfer would cost more calls than it frees bytes.
+    smallest_offloaded_bytes: int = 2**12
     # Copying the producers of an array with fewer elements costs less than a fence does.
     fewest_fenced_elements: int = 1024
 

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
+from anfgrad.ir.memory_spaces import DEVICE, HOST, is_on_host
+
 
 class Type(Hashable, Protocol):
     """What we read of a `jax.core.ShapedArray`. The token has only a shape, which is empty.
@@ -66,7 +68,13 @@ def size(type: Type) -> int:
 
 
 def nbytes(type: Type) -> int:
-    return size(type) * type.dtype.itemsize if is_array(type) else 0
+    """Those that it takes of a device's memory."""
+    is_there = isinstance(type, jax.core.ShapedArray) and type.memory_space is not HOST
+    return math.prod(type.shape) * type.dtype.itemsize if is_there else 0
+
+
+def device_type(type: Type) -> Type:
+    return type.update(memory_space=DEVICE) if is_array(type) and is_on_host(type) else type
 
 
 def summing_dtype(type: Type) -> jnp.dtype:
@@ -85,7 +93,7 @@ def interchangeable(a: Type, b: Type) -> bool:
         return bool(a == b)
     if is_distributed(a) or is_distributed(b):
         return strong(a) is strong(b)
-    return bool(a.shape == b.shape and a.dtype == b.dtype)
+    return bool(a.shape == b.shape and a.dtype == b.dtype and is_on_host(a) == is_on_host(b))
 
 
 def stacked(type: Type, length: int) -> Type:

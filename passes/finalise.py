@@ -17,6 +17,7 @@ from anfgrad.ir.types import is_array, is_distributed, size
 from anfgrad.ir.verifier import verify
 from anfgrad.passes.simplify import REWRITES
 from anfgrad.passes.simplify.table import producer
+from anfgrad.passes.transfers import drop_round_trip
 
 # Past this many element operations, running every branch costs more than a jump does.
 _CHEAP_BRANCHES = 4096
@@ -119,6 +120,7 @@ FINAL_REWRITES: Rewrites = {
     ops.Call: [drop_mark, *REWRITES[ops.Call]],
     ops.Cond: [*REWRITES[ops.Cond], branches_to_selects],
     ops.While: [compare_in_test],
+    "device_put": [drop_round_trip],
     "stop_gradient": [drop_identity],
     "name": [drop_identity],
 }

@@ -64,7 +64,7 @@ def group_updates(graph: Graph) -> Graph:
         return graph
     graph, selects = with_branches_opened(graph)
     graph = by_rows(graph, selects)
-    nodes = _with_own_expansions(graph)
+    nodes = with_own_expansions(graph)
     key_of = groups_of(nodes, graph.outputs)
     groups: dict[Key, list[Node]] = defaultdict(list)
     read_outside: set[Atom] = set(graph.outputs)
@@ -112,7 +112,7 @@ def _ordered(nodes: list[Node], after_join: list[Node]) -> tuple[Node, ...]:
     return in_dependency_order([*before, *after_join, *after])
 
 
-def _with_own_expansions(graph: Graph) -> list[Node]:
+def with_own_expansions(graph: Graph) -> list[Node]:
     """Give each reader its own copy of a broadcast scalar, and of a call's widened result.
 
     Shared, the first would tie all layers to one large value, and the second would be stored.

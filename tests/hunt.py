@@ -66,7 +66,11 @@ def main(argv=None):
     parser.add_argument("first", type=int, help="the first seed")
     parser.add_argument("stop", type=int, help="the seed after the last")
     parser.add_argument("--mesh", action="store_true", help="run on four devices")
-    parser.add_argument("--often", metavar="OPERATION", help="make half of the operations this one")
+    parser.add_argument(
+        "--often",
+        metavar="OPERATION",
+        help="make half of the operations this one, or with `budget`, give every program one",
+    )
     parser.add_argument("--seconds", type=float, default=float("inf"), help="stop after this long")
     parser.add_argument("--here", action="store_true", help="use no child process")
     options = parser.parse_args(argv)

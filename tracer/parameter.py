@@ -16,7 +16,8 @@ from anfgrad.ir import ops
 from anfgrad.ir.carrier import carry
 from anfgrad.ir.errors import refuse
 from anfgrad.ir.jax_compat import is_tracing
-from anfgrad.ir.types import TOKEN, Type, show
+from anfgrad.ir.memory_spaces import copied, is_on_host, on_device
+from anfgrad.ir.types import TOKEN, Type, device_type, show
 from anfgrad.tracer.context import is_capturing
 from anfgrad.tracer.leaves import NUMBERS, is_array
 from anfgrad.tracer.locks import STATE_LOCK, Claim, run_exclusively
@@ -55,7 +56,7 @@ def _in_place(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
 
     def method(parameter: Parameter, operand: Any) -> Parameter:
         with transaction([parameter, operand] if isinstance(operand, Parameter) else [parameter]):
-            parameter.assign(function(parameter.value, _value_of(operand)))
+            parameter.assign(function(_value_of(parameter), _value_of(operand)))
         return parameter
 
     return method
@@ -66,7 +67,7 @@ def _equality(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
 
     def method(parameter: Parameter, other: Any) -> Any:
         by_value = is_array(other) or isinstance(other, NUMBERS)
-        return function(parameter.value, other) if by_value else NotImplemented
+        return function(_value_of(parameter), other) if by_value else NotImplemented
 
     return method
 
@@ -82,7 +83,11 @@ def _is_weak(array: jax.Array) -> bool:
 
 
 def _value_of(value: Any) -> Any:
-    return value.value if isinstance(value, Parameter) else value
+    if not isinstance(value, Parameter):
+        return value
+    return (
+        on_device(value.value) if is_on_host(value.placement) and not is_tracing() else value.value
+    )
 
 
 def _require_outside() -> None:
@@ -116,7 +121,7 @@ class Parameter(metaclass=_PointsAtValue):
         array = _as_array(value)
         self.name = name
         self.storage = Storage(array.astype(array.dtype) if _is_weak(array) else array)
-        self.type: Type = jax.typeof(self.storage.array)
+        self.type: Type = device_type(jax.typeof(self.storage.array))
         self.placement = array.sharding if array.committed else None
 
     @property
@@ -164,13 +169,15 @@ class Parameter(metaclass=_PointsAtValue):
             array = jax.device_put(array, self.placement or self.storage.array.sharding)
         # With a buffer of its own, it outlives the donation of what it was given.
         with jax.debug_nans(False), jax.debug_infs(False):
-            array = jnp.copy(array)
+            array = copied(array)
         run_exclusively((self,), self.storage.replace, array)
 
     def move(self, sharding: jax.sharding.Sharding) -> None:
         """Keep the value, and every later one, with this sharding."""
         with Claim(lambda: (self,)), STATE_LOCK:
+            is_copied = is_on_host(sharding) != is_on_host(self.placement)
             self.storage.array, self.placement = jax.device_put(self.value, sharding), sharding
+            self.storage.is_shared = not is_copied
             Storage.moves += 1
 
     def assign_add(self, value: Any) -> None:
@@ -178,6 +185,10 @@ class Parameter(metaclass=_PointsAtValue):
 
     def assign_sub(self, value: Any) -> None:
         self.__isub__(value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Devices cannot be pickled, so it is loaded onto the default one."""
+        return vars(self) | {"placement": None}
 
     def __copy__(self) -> Self:
         _require_outside()

@@ -13,7 +13,7 @@ from anfgrad.ir.graph import selected
 from anfgrad.ir.jax_compat import type_and_placement
 from anfgrad.ir.settings import settings
 from anfgrad.ir.source import here
-from anfgrad.ir.types import Type
+from anfgrad.ir.types import Type, device_type
 from anfgrad.tracer.functions import argument_names, positional_names
 from anfgrad.tracer.leaves import Template, broadcast_prefix, exact_key, traced_flags
 from anfgrad.tracer.parameter import Parameter
@@ -113,7 +113,9 @@ class Arguments:
 
     @property
     def types(self) -> list[Type]:
-        return [jax.typeof(array) for array in self.arrays]
+        """An array on the host is fetched where it is used, so the function sees a plain one."""
+        pairs = ((jax.typeof(x), isinstance(x, jax.core.Tracer)) for x in self.arrays)
+        return [type if is_traced else device_type(type) for type, is_traced in pairs]
 
     def settled_key(self) -> Hashable:
         """The key that the call would have if each array were committed to where it will be used.

@@ -104,6 +104,7 @@ def _best_strategy(
         for plan, own in attempts.items()
     }
     with_room = [plan for plan, own in attempts.items() if own.room.fixed_bytes <= own.room.limit]
+    with_room = list(attempts) if boundary.host.may_offload and not with_room else with_room
     best: tuple[float, ShardingPlan, Program] | None = None
     refusals = []
     for plan in sorted(with_room, key=least.__getitem__):
@@ -152,8 +153,8 @@ def _no_room(attempts: Mapping[ShardingPlan, Attempts]) -> MemoryBudgetError:
     return MemoryBudgetError(
         f"{here()}: the mesh has no room for the weights. Under {plan.strategy}, the step's "
         f"inputs and results alone take {show_bytes(room.fixed_bytes)} on each device, which has "
-        f"{show_bytes(room.limit)}. Donate the weights and the optimizer state, use {advice}, or "
-        f"give each device {show_bytes(smallest)} ({smallest} bytes).",
+        f"{show_bytes(room.limit)}. Donate the weights and the optimizer state, use {advice}, "
+        f"pass `offload=True`, or give each device {show_bytes(smallest)} ({smallest} bytes).",
         smallest,
     )
 

@@ -37,6 +37,7 @@ class Options:
     parallel: Parallel | None = None
     target: Target | None = None
     fuse: bool = True
+    offload: bool = False
 
     @classmethod
     def from_keywords(cls, keywords: dict[str, Any]) -> Self:
@@ -71,4 +72,5 @@ class Options:
             parallel=self.parallel and self.parallel.for_stacked_batches(),
             target=self.target,
             fuse=self.fuse,
+            offload=self.offload,
         )

@@ -7,6 +7,7 @@ from functools import partial
 from anfgrad.backend_xla.boundary import Boundary
 from anfgrad.backend_xla.donation import with_donations
 from anfgrad.backend_xla.joining import bundled, keeps_device_busy, with_followers_joined
+from anfgrad.backend_xla.offload.loops import written_out
 from anfgrad.backend_xla.partition import Body, is_worth_repeating, split, whole
 from anfgrad.backend_xla.placement import Placement
 from anfgrad.backend_xla.rewrites.attention import with_attention_in_tiles
@@ -36,6 +37,7 @@ class BackendConfig:
     costs: Costs
     boundary: Boundary
     has_budget: bool
+    offloads: bool = False
 
 
 def _fence_long_chains(step: Optimised, c: BackendConfig) -> Optimised:
@@ -81,7 +83,7 @@ def _split(step: Partitioned, c: BackendConfig) -> Partitioned:
         consts, carries, _ = op.split_inputs(op.graph.params)
         trip = op.graph.with_params([*carries, *consts])
         boundary = c.boundary.of_a_trip(trip, types_of(node.outputs), step.placement.default)
-        done = partition(Optimised(trip), replace(c, boundary=boundary))
+        done = partition(Optimised(trip), replace(c, boundary=boundary, offloads=False))
         return Body(done.step, done.parts, op.length) if len(done.parts) > 1 else None
 
     if not step.placement.may_split:
@@ -158,6 +160,11 @@ CPU_FORMS = Group[Partitioned, BackendConfig](
     },
     when=lambda c: c.target.needs_cpu_forms,
 )
+OFFLOAD = Group[Partitioned, BackendConfig](
+    "lower",
+    {"write_out_loops": lambda s, _: s.with_parts(written_out(s.parts))},
+    when=lambda c: c.offloads,
+)
 VALIDATE = Group[Partitioned, BackendConfig]("validate", {"verify": lambda s, _: validate(s.graph)})
 
 
@@ -166,4 +173,4 @@ def partition(optimised: Optimised, config: BackendConfig) -> Partitioned:
     step = run([BEFORE_SPLIT], optimised, config)
     placement = Placement.of(step.graph, config.boundary, step.shardings)
     unsplit = Partitioned(step.graph, step.stages, step.graph, placement)
-    return run([PARTITION, STRICT_FENCES, TILES, CPU_FORMS, VALIDATE], unsplit, config)
+    return run([PARTITION, STRICT_FENCES, TILES, CPU_FORMS, OFFLOAD, VALIDATE], unsplit, config)

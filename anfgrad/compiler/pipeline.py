@@ -30,10 +30,12 @@ from anfgrad.passes.rebuild import rebuild_where_read
 from anfgrad.passes.recompute.min_cut import ResidualChooser
 from anfgrad.passes.recompute.planner import Planner
 from anfgrad.passes.recompute.problem import CHUNK_SHARES, UNLIMITED, Allowance
+from anfgrad.passes.recompute.segmentation import Offloaded
 from anfgrad.passes.simplify import REWRITES, simplify
 from anfgrad.passes.softmax import join_softmaxes
 from anfgrad.passes.stacks.unroll import unroll_layers
 from anfgrad.passes.tied import scatter_into_sums
+from anfgrad.passes.updates import with_updates_apart
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,12 @@ def _plan_slices(step: Optimised, c: Config) -> Optimised:
 def _split_batches(step: Optimised, c: Config) -> Optimised:
     graph, splits = split_batches(step.graph, c.target)
     return replace(step, graph=graph, splits=splits)
+
+
+def _updates_apart(step: Optimised, c: Config) -> Graph:
+    if c.allowance.offloaded is Offloaded.NOTHING:
+        return step.graph
+    return with_updates_apart(step.graph, c.target.smallest_offloaded_bytes)
 
 
 def _chunk(step: Optimised, c: Config) -> Optimised:
@@ -161,6 +169,7 @@ GROUP = Group[Optimised, Config](
         "tied": lambda s, _: in_loops_too(scatter_into_sums, s.graph),
         "narrow_results": lambda s, _: in_loops_too(narrow_results, s.graph),
         "updates": lambda s, _: in_loops_too(group_updates, s.graph),
+        "updates_apart": _updates_apart,
         "specialise": lambda s, _: specialise_constants(s.graph),
     },
 )

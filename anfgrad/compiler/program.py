@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from anfgrad.backend_xla.offload.schedule import OffloadingSchedule
+from anfgrad.backend_xla.offload.transfers import Transfers
 from anfgrad.backend_xla.schedule import Schedule
 from anfgrad.backend_xla.traffic import bytes_communicated
 from anfgrad.compiler.budget import Budget, show_bytes
@@ -64,5 +66,10 @@ class Program:
 
     @property
     def seconds(self) -> float:
-        """Of one step, by the cost model."""
-        return self.costs.of_graph(self.graph)[0]
+        """Of one step, by the cost model, summed over its devices."""
+        exposed = self.transfers.exposed_seconds() if self.transfers else 0
+        return self.costs.of_graph(self.graph)[0] + exposed * self.costs.target.devices
+
+    @property
+    def transfers(self) -> Transfers | None:
+        return self.schedule.transfers if isinstance(self.schedule, OffloadingSchedule) else None

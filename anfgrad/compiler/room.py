@@ -30,7 +30,9 @@ def room_as_placed(
     input_bytes = sum(shard_bytes(x, sharded.get(x)) for x in _inputs(graph))
     # XLA chooses how other values are split. Hope for the best, which is then measured.
     shares = (shard_bytes(x, s) / nbytes(x.type) for x, s in sharded.items() if nbytes(x.type))
-    limit = _limit(boundary, budget, input_bytes, on_mesh=bool(sharded))
+    limit = _limit(
+        boundary, budget, input_bytes - _hosted_bytes(graph, boundary), on_mesh=bool(sharded)
+    )
     return Room(limit, _fixed_bytes(graph, boundary, input_bytes), min(shares, default=1.0))
 
 
@@ -48,8 +50,21 @@ def _fixed_bytes(graph: Graph, boundary: Boundary, input_bytes: int) -> int:
     params = [x for x in graph.params if x.type is not TOKEN]
     results = total_bytes(set(graph.outputs).difference(params))
     results -= total_bytes(selected(params, boundary.donated))
+    results, hosted = max(0, results), 0
+    if not boundary.host.may_offload:  # Or else a plan would depend on where the state starts.
+        outputs = [y for y in graph.outputs if y.type is not TOKEN]
+        reused = {
+            boundary.host.successors.get(i) for i in boundary.host.inputs if boundary.donated[i]
+        }
+        sent = total_bytes(outputs[j] for j in boundary.host.results - reused)
+        hosted = _hosted_bytes(graph, boundary) + min(sent, results)
     # Results are mostly the new state, and so are split as the inputs are.
-    return input_bytes + max(0, results) * input_bytes // (total_bytes(_inputs(graph)) or 1)
+    return input_bytes + (results - hosted) * input_bytes // (total_bytes(_inputs(graph)) or 1)
+
+
+def _hosted_bytes(graph: Graph, boundary: Boundary) -> int:
+    params = [x for x in graph.params if x.type is not TOKEN]
+    return total_bytes(params[i] for i in boundary.host.inputs)
 
 
 def _limit(boundary: Boundary, budget: Budget, input_bytes: int, *, on_mesh: bool) -> float:

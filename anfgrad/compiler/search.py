@@ -4,6 +4,7 @@ The planner's model of memory is only a guide, so XLA's analysis of each plan co
 for the next. Bytes here are those of one device.
 """
 
+import itertools
 import logging
 import math
 import time
@@ -15,21 +16,26 @@ import jax
 from anfgrad.backend_xla.boundary import Boundary
 from anfgrad.backend_xla.build import build_schedule
 from anfgrad.backend_xla.executables import ExecutableCache
+from anfgrad.backend_xla.offload.transfers import Transfers
 from anfgrad.backend_xla.shardings import device_count
 from anfgrad.backend_xla.targets import target_of
 from anfgrad.compiler.budget import Budget, show_bytes
+from anfgrad.compiler.offloading import estimated_transfers, with_transfers
 from anfgrad.compiler.partitioning import BackendConfig, partition
 from anfgrad.compiler.pipeline import Config, differentiate, finish, prepare
 from anfgrad.compiler.program import Program
 from anfgrad.compiler.room import Room, room_as_placed
-from anfgrad.compiler.stages import Optimised, Stage
+from anfgrad.compiler.stages import Optimised, Partitioned, Stage
 from anfgrad.ir import progress
+from anfgrad.ir.analysis.cost import Costs
 from anfgrad.ir.analysis.memory import MemoryModel
+from anfgrad.ir.analysis.successors import updated_state
 from anfgrad.ir.graph import Graph
 from anfgrad.ir.source import Phase
 from anfgrad.ir.types import is_array
 from anfgrad.passes.recompute.problem import SMALLEST, UNLIMITED, Allowance
 from anfgrad.passes.recompute.scratch import Expectation, ScratchFactors
+from anfgrad.passes.recompute.segmentation import Offloaded
 
 logger = logging.getLogger("anfgrad")
 
@@ -43,14 +49,19 @@ _MARGIN = 0.015
 _CLEARLY_MORE = 3
 # An allowance within this factor of the least that the model expects is near the floor.
 _NEAR = 1.2
+# With offloading, the shares of the limit that are tried for a gradient's own working memory.
+_OFFLOADING_SHARES = (0.75, 0.4, 0.15)
+_MOST_FILLED = 0.9
+_SMALLEST_OFFLOADED = SMALLEST._replace(offloaded=Offloaded.RESIDUALS_TOO)
 
 
 class NoPlanFitsError(Exception):
     """`report/advice.py` turns this into the `MemoryBudgetError` that users see."""
 
-    def __init__(self, smallest: Program, room: Room) -> None:
+    def __init__(self, smallest: Program, room: Room, is_cured: Callable[[], bool]) -> None:
         super().__init__(smallest, room)
         self.smallest, self.room = smallest, room
+        self.is_cured_by_offloading = is_cured  # It plans again, so only the last refusal asks.
 
 
 class Attempts:
@@ -69,6 +80,7 @@ class Attempts:
         self._boundary, self._cache = boundary, cache
         self._planned: dict[Allowance, Optimised] = {}
         self._optimised: dict[Allowance, Optimised] = {}
+        self._partitioned: dict[Allowance, Partitioned] = {}
         self._programs: dict[Allowance, Program] = {}  # These also keep their executables cached.
 
     def planned(self, allowance: Allowance) -> Optimised:
@@ -82,11 +94,49 @@ class Attempts:
             self._optimised[allowance] = finish(self.planned(allowance), self._config(allowance))
         return self._optimised[allowance]
 
+    def partitioned(self, allowance: Allowance) -> Partitioned:
+        if allowance not in self._partitioned:
+            target, costs = self.config.target, self.config.costs
+            if offloads := allowance.offloaded is not Offloaded.NOTHING:
+                # Transfers come only between launches, so each is worth its cost.
+                costs = Costs(replace(target, launch_seconds=0))
+            config = BackendConfig(
+                target, costs, self._boundary, self._has_budget(allowance), offloads
+            )
+            self._partitioned[allowance] = partition(self.optimised(allowance), config)
+        return self._partitioned[allowance]
+
     def program(self, allowance: Allowance) -> Program:
         if allowance not in self._programs:
-            has_budget = self.budget is not None or allowance.size < math.inf
-            self._programs[allowance] = self._compile(self.optimised(allowance), has_budget)
+            self._programs[allowance] = self._compile(allowance)
         return self._programs[allowance]
+
+    def estimated_transfers(self, allowance: Allowance) -> Transfers:
+        done, costs = self.partitioned(allowance), self.config.costs
+        return estimated_transfers(done, self._boundary, costs, self.room.share, self._aim)
+
+    def would_fit_by_offloading(self) -> bool:
+        """By the model, for a step that was not allowed to."""
+        if self.may_offload:
+            return False
+        done, boundary = self.partitioned(_SMALLEST_OFFLOADED), self._boundary
+        successors = updated_state(self.prepared.graph, boundary.donated)
+        host = boundary.host._replace(movable=frozenset(successors), successors=successors)
+        boundary, costs = replace(boundary, host=host), self.config.costs
+        transfers = estimated_transfers(done, boundary, costs, self.room.share, self._aim)
+        return max(transfers.device_bytes) <= self._aim
+
+    @property
+    def may_offload(self) -> bool:
+        return self._boundary.host.may_offload
+
+    @property
+    def _aim(self) -> float:
+        """Transfers could fill a device to the byte, which would leave its allocator no slack."""
+        return 0 if self.budget == "min" else self.room.limit * (1 if self.budget else _MOST_FILLED)
+
+    def _has_budget(self, allowance: Allowance) -> bool:
+        return self.budget is not None or allowance.size < math.inf
 
     def _config(self, allowance: Allowance) -> Config:
         return replace(self.config, allowance=allowance.times(1 / self.room.share))
@@ -104,9 +154,9 @@ class Attempts:
         xla_seconds = sum(program.xla_seconds for program in self._programs.values())
         return replace(chosen, stages=tuple(stages), xla_seconds=xla_seconds)
 
-    def _compile(self, optimised: Optimised, has_budget: bool) -> Program:
+    def _compile(self, allowance: Allowance) -> Program:
         target, costs, boundary = self.config.target, self.config.costs, self._boundary
-        done = partition(optimised, BackendConfig(target, costs, boundary, has_budget))
+        done, has_budget = self.partitioned(allowance), self._has_budget(allowance)
         start = time.perf_counter()
         schedule = build_schedule(
             done.step,
@@ -117,11 +167,15 @@ class Attempts:
             self._cache,
             has_budget=has_budget,
         )
+        offloads = allowance.offloaded is not Offloaded.NOTHING
+        schedule = with_transfers(schedule, done, boundary, costs, self._aim, by_choice=offloads)
         if target.uses_host_heap:
             limit = schedule.peak_bytes if self.budget == "min" else self.budget
             schedule.keep_heap_within(math.inf if limit is None else limit)
         seconds = time.perf_counter() - start
-        return Program(optimised, schedule, costs, self.budget, done.stages, seconds)
+        return Program(
+            self.optimised(allowance), schedule, costs, self.budget, done.stages, seconds
+        )
 
 
 def compile_graph(
@@ -174,13 +228,43 @@ def prepare_and_search(
 
 
 def best_program(attempts: Attempts) -> Program:
-    if attempts.budget == "min":
-        found = smallest_program(attempts)
-    else:
-        found = _within_limit(attempts) if attempts.budget else _with_no_budget(attempts)
+    found = _with_offloading(attempts) if attempts.may_offload else _on_the_device(attempts)
     if found.peak_bytes > attempts.room.limit:
-        raise NoPlanFitsError(found, attempts.room)
+        raise NoPlanFitsError(found, attempts.room, attempts.would_fit_by_offloading)
     return attempts.with_all_times(found)
+
+
+def _on_the_device(attempts: Attempts) -> Program:
+    if attempts.budget == "min":
+        return smallest_program(attempts)
+    return _within_limit(attempts) if attempts.budget else _with_no_budget(attempts)
+
+
+def _with_offloading(attempts: Attempts) -> Program:
+    """Some allowances are ranked by the model, with their transfers, and compiled in that order."""
+    room, fitting = attempts.room, None
+    if attempts.budget == "min":
+        return attempts.program(_SMALLEST_OFFLOADED)
+    if room.fixed_bytes < room.limit:
+        fitting = _on_the_device(attempts)
+        if fitting.peak_bytes <= room.limit and fitting.optimised.plan.is_fastest:
+            return fitting
+        fitting = fitting if fitting.peak_bytes <= room.limit else None
+    factors, ranked = ScratchFactors(attempts.config.target.scratch_factor), []
+    kinds = Offloaded.GRADIENTS, Offloaded.RESIDUALS_TOO
+    for share, kind in itertools.product(_OFFLOADING_SHARES, kinds):
+        transfers = attempts.estimated_transfers(
+            allowance := Allowance(share * room.limit, factors, kind)
+        )
+        seconds = sum(transfers.usage.seconds) + transfers.exposed_seconds()
+        if max(transfers.device_bytes) <= room.limit:
+            ranked.append((seconds * attempts.config.target.devices, allowance))
+    for seconds, allowance in sorted(ranked, key=lambda entry: entry[0]):
+        if fitting and fitting.seconds <= seconds * (1 + _LEAST_GAIN):
+            break
+        if (program := attempts.program(allowance)).peak_bytes <= room.limit:
+            return min(filter(None, (fitting, program)), key=lambda each: each.seconds)
+    return fitting or attempts.program(_SMALLEST_OFFLOADED)
 
 
 def smallest_program(attempts: Attempts) -> Program:

@@ -1,6 +1,7 @@
 """A compiled function at one signature: its trace, its program, and how a call reaches that."""
 
 import contextlib
+import dataclasses
 import functools
 import threading
 import time
@@ -19,6 +20,7 @@ from anfgrad.compiler.differentiable import by_every_input, differentiable
 from anfgrad.compiler.options import Options
 from anfgrad.compiler.stages import Stage
 from anfgrad.ir.errors import leaked_tracer, refuse
+from anfgrad.ir.graph import Graph
 from anfgrad.ir.importer import constrain
 from anfgrad.ir.jax_compat import is_tracing
 from anfgrad.ir.settings import settings
@@ -26,6 +28,7 @@ from anfgrad.ir.types import TOKEN
 from anfgrad.passes.parallel.sharding_plan import read_spec
 from anfgrad.report import Report
 from anfgrad.runtime.execution import Execution
+from anfgrad.runtime.hosting import can_move, with_hosting
 from anfgrad.runtime.mesh_arguments import MeshArguments
 from anfgrad.runtime.mesh_execution import MeshExecution
 from anfgrad.runtime.placing import check_named_meshes, on_target
@@ -111,7 +114,7 @@ class Specialisation:
         if execution is None or moves != Storage.moves:
             moves, touched = Storage.moves, self._touched(arguments)
             execution = self._execution(arguments, touched)
-            if not (self._is_on_mesh or self._passed_at):
+            if not (self._is_on_mesh or self._passed_at or self._options.offload):
                 self._settled = moves, execution
         outputs = execution.run(arguments, touched)
         result = self._closed.result
@@ -163,12 +166,9 @@ class Specialisation:
             for execution in self._executions:
                 if execution.suits(arguments, touched):
                     return execution
-            parts = (
-                self._closed,
-                self._boundary(arguments, touched),
-                self._options,
-                self._executables,
-            )
+            graph, boundary = self._hosted(arguments, touched)
+            closed = dataclasses.replace(self._closed, graph=graph)
+            parts = closed, boundary, self._options, self._executables
             if self._is_on_mesh:
                 assert isinstance(arguments, MeshArguments)
                 execution = MeshExecution(*parts, arguments, self._names(arguments))
@@ -177,11 +177,21 @@ class Specialisation:
             self._executions = [execution, *self._executions][:_MOST_PLACEMENTS]
             return execution
 
+    def _hosted(self, arguments: Arguments, touched: Sequence[Parameter]) -> tuple[Graph, Boundary]:
+        graph, offloads = self._closed.graph, self._options.offload
+        free = can_move(arguments, touched) if offloads else None
+        graph, boundary = with_hosting(graph, self._boundary(arguments, touched), free)
+        target, parallel = self._options.target, self._options.parallel
+        boundary = boundary if target is None else on_target(boundary, target, parallel)
+        if parallel is None:
+            check_named_meshes(graph, boundary)
+        return graph, boundary
+
     def _boundary(self, arguments: Arguments, touched: Sequence[Parameter]) -> Boundary:
         closed, written = self._closed, set(self._closed.written)
         asked_out = self._asked_out(closed.result.structure)
         found = zip(self._asked_in, map(committed_sharding, arguments.arrays), strict=True)
-        boundary = Boundary(
+        return Boundary(
             donated=[*(parameter in written for parameter in closed.touched), *self._is_donated],
             in_shardings=[
                 *(parameter.placement for parameter in touched),
@@ -199,11 +209,6 @@ class Specialisation:
             options=dict(self._options.compiler_options or {}),
             settings=settings(),
         )
-        target, parallel = self._options.target, self._options.parallel
-        boundary = boundary if target is None else on_target(boundary, target, parallel)
-        if parallel is None:
-            check_named_meshes(closed.graph, boundary)
-        return boundary
 
     def _passed_through(self) -> list[bool]:
         """Only an array that the function returns untouched may come back as itself.

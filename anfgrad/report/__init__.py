@@ -17,6 +17,7 @@ from anfgrad.ir.printer import format_graph
 from anfgrad.report import page, sections, text
 from anfgrad.report.attention import attention
 from anfgrad.report.chart import Panel, chart
+from anfgrad.report.fitting import microbatches, offloaded
 from anfgrad.report.residuals import Residuals
 from anfgrad.report.roles import argument_roles
 from anfgrad.report.timeline import KINDS, Moment, timeline
@@ -47,6 +48,8 @@ class Report:
         self.xla_seconds = program.xla_seconds
         self.executables = len({x.executable for x in program.schedule.launches(every_trip=False)})
         self.host_waits = program.schedule.host_waits
+        self.host_bytes = program.schedule.host_bytes
+        self.transferred_bytes = sum(program.transfers.moved_bytes()) if program.transfers else 0
         self.target = program.costs.target.name
 
     @functools.cached_property
@@ -125,6 +128,7 @@ class Report:
         groups = [
             [sections.memory(self._peak, program.schedule, members), sections.tensors(program)],
             [trade, *sections.unplanned_part(self._closed.graph), *plan],
+            [microbatches(program), offloaded(program, self._roles, self._residuals)],
             [attention(program)],
             sections.distribution(self.distribution),
             [sections.cells(program), sections.order(program)],

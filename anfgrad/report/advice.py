@@ -14,6 +14,7 @@ from anfgrad.ir.errors import MemoryBudgetError
 from anfgrad.ir.graph import Atom, Graph
 from anfgrad.ir.types import show
 from anfgrad.report.floor import Floor, Holding, Why
+from anfgrad.report.live import live_at
 from anfgrad.report.roles import STATE, WEIGHTS, argument_roles
 from anfgrad.report.timeline import CAPTURED
 from anfgrad.report.unplanned import unplanned_gradient
@@ -21,6 +22,9 @@ from anfgrad.report.unplanned import unplanned_gradient
 _MOST_ROWS = 12
 # A part of less than these shares of the peak gets no row of its own, or no advice.
 _WORTH_A_ROW, _WORTH_ADVICE = 0.005, 0.05
+_OFFLOAD = (
+    "Pass `offload=True`. By our estimate, the step then fits, with state in the host's memory."
+)
 _FROM_ACTIVATIONS = (Why.KEPT, Why.PASSED, Why.SLICE, Why.BETWEEN_LOOPS, Why.WHOLE, Why.SCRATCH)
 
 
@@ -30,16 +34,17 @@ def with_budget_advice(traced: Graph) -> Iterator[None]:
     try:
         yield
     except NoPlanFitsError as error:
-        advice = _budget_advice(traced, error.smallest, error.room)
+        advice = _budget_advice(traced, error.smallest, error.room, error.is_cured_by_offloading())
         raise MemoryBudgetError(advice, error.smallest.peak_bytes) from None
 
 
-def _budget_advice(traced: Graph, smallest: Program, room: Room) -> str:
+def _budget_advice(traced: Graph, smallest: Program, room: Room, can_offload: bool) -> str:
     minimum, card = smallest.peak_bytes, None if smallest.budget else smallest.costs.target.name
     limit = show_bytes(room.limit)
     memory = f"the {limit} that it may use of the {card}" if card else f"a memory_budget of {limit}"
     given, holdings = _given_bytes(traced, smallest), Floor(smallest).holdings
     more = "Shard it over more devices with `parallel=`." if card else "Raise the budget."
+    steps = [_OFFLOAD] * can_offload + [*_steps(traced, smallest, given, holdings), more]
     return "\n".join(
         [
             f"{traced.name} does not fit in {memory}. The smallest budget that works is {minimum} "
@@ -47,7 +52,7 @@ def _budget_advice(traced: Graph, smallest: Program, room: Room) -> str:
             *(f"{show_bytes(size):>12}  {kind}" for kind, size in given.most_common() if size),
             *_rows(holdings, _WORTH_A_ROW * minimum),
             "What would help:",
-            *(f"- {step}" for step in (*_steps(traced, smallest, given, holdings), more)),
+            *(f"- {step}" for step in steps),
         ]
     )
 
@@ -56,8 +61,11 @@ def _given_bytes(traced: Graph, program: Program) -> Counter[str]:
     schedule, found = program.schedule, Counter[str]()
     kinds = [*argument_roles(traced), *[CAPTURED] * len(schedule.constants)]
     given: list[Atom] = [*schedule.params, *schedule.constants]
-    for kind, x in zip(kinds, given, strict=True):
-        found[kind] += schedule.bytes_on_one_device[x]
+    kind_of = dict(zip(given, kinds, strict=True))
+    for x, origin in live_at(schedule, schedule.peak_step).items():
+        found.update(
+            {kind_of[origin]: schedule.bytes_on_one_device[x]} if origin in kind_of else {}
+        )
     return found
 
 

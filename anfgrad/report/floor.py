@@ -15,6 +15,7 @@ from anfgrad.ir.source import Phase
 from anfgrad.ir.types import Type, nbytes
 from anfgrad.passes.chunk.slicing import sliceable_flows
 from anfgrad.report.launches import line_of
+from anfgrad.report.live import live_at
 from anfgrad.report.makers import Maker, Makers, line_near
 from anfgrad.report.residuals import Residuals
 
@@ -53,12 +54,12 @@ class Floor:
         if not schedule.steps:
             return
         totals, size = schedule.bytes_at_each_step(), schedule.bytes_on_one_device
-        at = totals.index(max(totals))
-        step, live = schedule.steps[at], _made_and_live(schedule, at)
+        at, given = schedule.peak_step, {*schedule.params, *schedule.constants}
+        step, counted = schedule.steps[at], live_at(schedule, at)
+        live = [x for x, origin in counted.items() if origin not in given]
         yield from self._between_launches(schedule, at, live, is_a_trip=is_a_trip)
         if isinstance(step, Repeat):
             yield from self._at_the_peak(step.body, is_a_trip=True)
-        counted = [*live, *schedule.params, *schedule.constants]
         left = totals[at] - sum(size[x] for x in counted)
         if isinstance(step, Repeat):
             left -= step.temporary_bytes - sum(
@@ -143,21 +144,6 @@ class Floor:
     def _maker(self, graph: Graph, value: Atom) -> Maker:
         maker = self._makers.of(graph, value) or Maker("copy", None)
         return maker._replace(line=maker.line or line_of(graph))
-
-
-def _made_and_live(schedule: Schedule, at: int) -> list[Atom]:
-    """While a step runs. A value that has taken an argument's buffer counts as that argument."""
-    in_arguments: set[Atom] = set(schedule.params)
-    live: dict[Atom, None] = {}
-    for i, step in enumerate(schedule.steps[: at + 1]):
-        part = step.part
-        for old, new in zip(part.inputs[: part.donated], part.outputs, strict=False):
-            live.pop(old, None)
-            in_arguments.update([new] if old in in_arguments else ())
-        live |= {v: None for v in part.outputs if v not in in_arguments}
-        for x in schedule.freed[i] if i < at else ():
-            live.pop(x, None)
-    return list(live)
 
 
 def _is_unsliceable(node: Node) -> bool:

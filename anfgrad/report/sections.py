@@ -172,7 +172,7 @@ def _trade(program: Program, unplanned: Program | None) -> str:
     saved = unplanned.peak_bytes - program.peak_bytes
     if saved <= 0:
         return "the fastest plan found" + (" fits" if program.budget != "min" else " is smallest")
-    before, after = (p.costs.of_graph(p.graph)[0] for p in (unplanned, program))
+    before, after = unplanned.seconds, program.seconds
     extra = max(after / (before or 1) - 1, 0)
     return f"saves {show_bytes(saved)} at the peak, for an estimated {extra:.0%} more time"
 

@@ -5,14 +5,16 @@ that space is used over the launch, and how much of it is activations, comes fro
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from anfgrad.backend_xla.schedule import Schedule
 from anfgrad.compiler.program import Program
 from anfgrad.ir.analysis.cost import Costs
 from anfgrad.ir.analysis.memory import MemoryModel, live_bytes
 from anfgrad.ir.graph import Atom, Graph
 from anfgrad.ir.source import Phase
+from anfgrad.report.live import live_values
 from anfgrad.report.residuals import Residuals
 from anfgrad.report.roles import OTHER, STATE, WEIGHTS
 
@@ -40,7 +42,7 @@ def timeline(program: Program, roles: Sequence[str], residuals: Residuals) -> li
     schedule, moments = program.schedule, []
     totals = schedule.bytes_at_each_step()
     profiles: dict[Graph, list[_Scratch]] = {}
-    for i, held in enumerate(_held_by_launches(program, roles, residuals)):
+    for i, held in enumerate(_held_by_launches(schedule, kinds_of(program, roles, residuals))):
         if not schedule.steps:
             return [Moment(0, 0.0, held)]
         graph = schedule.steps[i].part.graph
@@ -55,10 +57,8 @@ def timeline(program: Program, roles: Sequence[str], residuals: Residuals) -> li
     return moments
 
 
-def _held_by_launches(
-    program: Program, roles: Sequence[str], residuals: Residuals
-) -> Iterator[Counter[str]]:
-    """The buffers that are live during each launch, without its scratch space."""
+def kinds_of(program: Program, roles: Sequence[str], residuals: Residuals) -> dict[Atom, str]:
+    """Of the values that pass between launches. Any other is a temporary."""
     schedule, graph = program.schedule, program.schedule.graph
     kind_of: dict[Atom, str] = dict.fromkeys(residuals.made_in(graph, Phase.BACKWARD), GRADIENTS)
     kind_of |= dict.fromkeys(residuals.made_in(graph, Phase.RECOMPUTED), ACTIVATIONS)
@@ -66,27 +66,17 @@ def _held_by_launches(
     kind_of |= dict.fromkeys(graph.outputs, RESULTS)
     kind_of |= dict.fromkeys(schedule.constants, CAPTURED)
     kind_of |= dict(zip(schedule.params, roles, strict=True))
-    live: set[Atom] = {*schedule.params, *schedule.constants}
-    size = schedule.bytes_on_one_device
-    lasting = live.union(graph.outputs)
+    return kind_of
 
-    held: Counter[str] = Counter()
-    for atom in live:
-        held[kind_of[atom]] += size[atom]
-    if not schedule.steps:
-        yield held
-    for launch, freed in zip(schedule.steps, schedule.freed, strict=True):
-        part = launch.part
-        overwritten = part.inputs[: part.donated]
-        for old, new in zip(overwritten, part.outputs, strict=False):
-            held[kind_of.get(old, TEMPORARIES)] -= size[old]
-            if old in lasting:  # An argument that is updated in place is still what it was.
-                kind_of[new] = kind_of[old]
-        for output in part.outputs:
-            held[kind_of.get(output, TEMPORARIES)] += size[output]
+
+def _held_by_launches(schedule: Schedule, kind_of: Mapping[Atom, str]) -> Iterator[Counter[str]]:
+    """The buffers that are live during each launch, without its scratch space."""
+    size = schedule.bytes_on_one_device
+    for live in live_values(schedule):
+        held: Counter[str] = Counter()
+        for x, origin in live.items():  # An argument that is updated in place is still what it was.
+            held[kind_of.get(origin, TEMPORARIES)] += size[x]
         yield +held
-        for atom in set(freed).difference(overwritten):
-            held[kind_of.get(atom, TEMPORARIES)] -= size[atom]
 
 
 def _modelled_scratch(graph: Graph, costs: Costs, residuals: Residuals) -> list[_Scratch]:

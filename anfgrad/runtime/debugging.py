@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from anfgrad.backend_xla.schedule import Schedule
+from anfgrad.ir.memory_spaces import copied
 from anfgrad.ir.source import here
 from anfgrad.ir.types import is_differentiable
 
@@ -26,7 +26,7 @@ def run_checked(
     wanted = {"nan": (jax.debug_nans.value, np.isnan), "inf": (jax.debug_infs.value, np.isinf)}
     with jax.debug_nans(False), jax.debug_infs(False):
         donated = set(schedule.donated)
-        results = schedule([jnp.copy(x) if i in donated else x for i, x in enumerate(arrays)])
+        results = schedule([copied(x) if i in donated else x for i, x in enumerate(arrays)])
         floats = [x for x in results if is_differentiable(jax.typeof(x))]
         shards = [np.asarray(shard.data) for x in floats for shard in x.addressable_shards]
         for name, (is_checked, test) in wanted.items():

@@ -24,10 +24,12 @@ from anfgrad.ir.carrier import with_tokens, without_tokens
 from anfgrad.ir.errors import refuse
 from anfgrad.ir.evaluator import Interpreter, with_weak_type
 from anfgrad.ir.graph import Graph
+from anfgrad.ir.memory_spaces import DEVICE, copied, in_space, is_host_array, is_on_host, on_device
 from anfgrad.ir.types import is_array, is_ref
 from anfgrad.report.advice import with_budget_advice
 from anfgrad.report.nan_hunt import hunt_nans
 from anfgrad.runtime.debugging import is_debugging, run_checked
+from anfgrad.runtime.hosting import check_host_memory
 from anfgrad.runtime.placing import placed
 from anfgrad.runtime.state import StatePlan
 from anfgrad.tracer.parameter import Parameter
@@ -55,13 +57,32 @@ class Execution:
         returned = set(closed.graph.outputs)
         self._kept = [d or x in returned for d, x in zip(boundary.donated, closed.graph.params)]
         self._to_place: list[tuple[int, Sharding | None, bool]] = []
+        self._to_host: list[tuple[int, Sharding]] = []
         self._overwritten: list[int] = []
         self._captured: list[Any] = []
         self._identify: Callable[[Any], int] = _buffer
 
     def suits(self, arguments: Arguments, touched: Sequence[Parameter]) -> bool:
-        """The signature settles where the arguments are, but a step on a mesh moves Parameters."""
-        return [parameter.placement for parameter in touched] == self._held
+        return self._suits_devices(arguments, touched) and self._suits_memories(arguments, touched)
+
+    def _suits_devices(self, arguments: Arguments, touched: Sequence[Parameter]) -> bool:
+        """The signature settles where the arguments are, but some steps move Parameters."""
+        places = [p.placement and in_space(p.placement, DEVICE) for p in touched]
+        if self.options.offload or self.boundary.host.has_any:  # It has committed the others.
+            return all(now in (None, held) for now, held in zip(places, self._held, strict=True))
+        return places == self._held
+
+    def _suits_memories(self, arguments: Arguments, touched: Sequence[Parameter]) -> bool:
+        """What is on the host stays there, and a call moves there what the plan offloads."""
+        host, is_asked = self.boundary.host, self.options.in_shardings is not None
+        now = {i for i, parameter in enumerate(touched) if is_on_host(parameter.placement)}
+        now |= {i for i, x in enumerate(arguments.arrays, len(touched)) if is_host_array(x)}
+        if now == host.inputs:
+            return True
+        planned = self._program.schedule.in_shardings if self._program else ()
+        allowed = host.inputs.union(i for i, sharding in enumerate(planned) if is_on_host(sharding))
+        needed = {i for i in host.inputs if i < len(touched) or not is_asked}
+        return needed <= now <= allowed or (is_asked and not host.may_offload and now >= needed)
 
     def compile(self, budget: Budget) -> Program:
         with with_budget_advice(self.closed.graph):
@@ -104,6 +125,12 @@ class Execution:
                 "Put that state there with jax.device_put: only other arguments are moved.",
             )
         shardings = [moved_to or sharding for sharding in self.boundary.in_shardings[count:]]
+        if not self.options.is_interpreted:
+            schedule, mesh = self.program.schedule, self.boundary.mesh
+            check_host_memory(schedule, len(mesh.local_devices) if mesh else 1)
+            planned = schedule.in_shardings
+            shardings = [s if is_on_host(s) else old for s, old in zip(planned[count:], shardings)]
+            self._to_host = [(i, s) for i, s in enumerate(planned[:count]) if s and is_on_host(s)]
         wanted = zip(shardings, self._kept[count:], strict=True)
         is_asked = moved_to is not None or self.options.in_shardings is not None
         self._to_place = [
@@ -126,6 +153,9 @@ class Execution:
     def run(self, arguments: Arguments, touched: Sequence[Parameter]) -> Sequence[Any]:
         if self._execute is None:
             self.prepare(arguments)
+        for i, on_host in self._to_host:
+            if touched[i].placement != on_host:
+                touched[i].move(on_host)
         arrays = arguments.arrays
         if self._to_place:
             arrays = list(arrays)
@@ -149,18 +179,20 @@ class Execution:
                 arrays, counts = list(arrays), Counter(buffers)
                 for i in self._overwritten:
                     if counts[buffers[i]] > 1:
-                        arrays[i] = jnp.copy(arrays[i])
+                        arrays[i] = copied(arrays[i])
         return self._execute(arrays)
 
     def _hunt(self, arrays: Sequence[Any]) -> None:
-        hunt_nans(self.closed.graph, self.boundary)(arrays)
+        hunt_nans(self.closed.graph, self.boundary)(list(map(on_device, arrays)))
 
 
 def _with_own_results(run: Run, boundary: Boundary) -> Run:
     """Run one at a time, many primitives give back their operand's own buffer."""
     return lambda arrays: [
-        x if is_passed else jnp.copy(x)
-        for x, is_passed in zip(run(arrays), boundary.passed_through, strict=True)
+        x if is_passed else copied(x)
+        for x, is_passed in zip(
+            run(list(map(on_device, arrays))), boundary.passed_through, strict=True
+        )
     ]
 
 

@@ -71,7 +71,7 @@ class MeshExecution(Execution):
             )
         return found
 
-    def suits(self, arguments: Arguments, touched: Sequence[Parameter]) -> bool:
+    def _suits_devices(self, arguments: Arguments, touched: Sequence[Parameter]) -> bool:
         """Whether every array that the user has split is split as this program takes it."""
         mesh = self._parallel.auto_mesh
         if self._program is None:

@@ -7,11 +7,11 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
-import jax.numpy as jnp
 from jax import Array
 
 from anfgrad.backend_xla.schedule import Schedule
 from anfgrad.compiler.closed import Closed
+from anfgrad.ir.memory_spaces import copied
 from anfgrad.tracer.locks import Claim, run_exclusively
 from anfgrad.tracer.parameter import Parameter
 from anfgrad.tracer.python_compat import set_signal_handler
@@ -60,10 +60,10 @@ class StatePlan(NamedTuple):
             results = run_exclusively(touched, call, self._run, launch, touched, arrays, None)
             if results is not None:
                 return cast(Sequence[Array], results)
-        # The interpreter and `jnp.copy` may compile, so they must not hold the lock on all state.
+        # The interpreter and a copy may compile, so they must not hold the lock on all state.
         with Claim(lambda: touched):
             shared = (i for i in self.overwritten if touched[i].storage.is_shared)
-            copies = {i: jnp.copy(touched[i].value) for i in shared}
+            copies = {i: copied(touched[i].value) for i in shared}
             run = functools.partial(call, self._run, launch, touched, arrays, copies)
             results = run() if self.is_interpreted else run_exclusively(touched, run)
         return cast(Sequence[Array], results)
@@ -84,7 +84,7 @@ class StatePlan(NamedTuple):
                 if copies is None:
                     return None
                 # Its own array stays in place meanwhile, so a failure loses nothing of it.
-                inputs[i] = copies[i] if i in copies else jnp.copy(touched[i].value)
+                inputs[i] = copies[i] if i in copies else copied(touched[i].value)
         try:
             outputs = launch([*inputs, *arrays])
         except Exception as error:

@@ -1,10 +1,12 @@
 """Which of a step's results replaces which argument, as new weights replace the old."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
-from anfgrad.ir.graph import Atom
-from anfgrad.ir.types import is_array
+from anfgrad.ir import ops
+from anfgrad.ir.analysis.cost import matmul_flops
+from anfgrad.ir.graph import Atom, Graph
+from anfgrad.ir.types import TOKEN, is_array
 
 
 def successors(
@@ -27,3 +29,38 @@ def successors(
             if y not in taken and (queue := waiting[y.type.shape, y.type.dtype, key(y)]):
                 pairs[queue.popleft()] = y
     return pairs
+
+
+def updated_state(graph: Graph, donated: Sequence[bool]) -> dict[int, int]:
+    """For each argument that a result is an update of, by position, that result's position.
+
+    An update is computed from its argument through values of that one shape. Where several
+    arguments qualify, as weights and their moments do, order decides. Donated ones come first.
+    """
+    params, results = (
+        [x for x in atoms if x.type is not TOKEN] for atoms in (graph.params, graph.outputs)
+    )
+    origins: dict[Atom, int] = {x: 1 << i for i, x in enumerate(params)}  # Sets, as bits.
+    for node in graph.nodes:
+        if not (isinstance(node.op, ops.J) or matmul_flops(node)):
+            by_shape: dict[object, int] = defaultdict(int)
+            for x in node.inputs:
+                by_shape[x.type.shape] |= origins.get(x, 0)
+            origins.update((v, by_shape[v.type.shape]) for v in node.outputs)
+
+    def sources(y: Atom) -> list[int]:
+        bits = origins.get(y, 0) if is_array(y.type) else 0
+        found = [i for i in range(bits.bit_length()) if bits >> i & 1]
+        return [i for i in found if getattr(params[i].type, "dtype", None) == y.type.dtype]
+
+    options = [sorted(sources(y), key=lambda i: not donated[i]) for y in results]
+
+    def paired(order: Iterable[int]) -> dict[int, int]:
+        pairs: dict[int, int] = {}
+        for j in order:
+            if (i := next((i for i in options[j] if i not in pairs), None)) is not None:
+                pairs[i] = j
+        return pairs
+
+    positions = range(len(results))
+    return max(map(paired, (positions, sorted(positions, key=lambda j: len(options[j])))), key=len)

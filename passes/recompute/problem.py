@@ -13,7 +13,7 @@ from anfgrad.ir.types import nbytes
 from anfgrad.passes.recompute.chain import Option, peak_of, seconds_of, unnested
 from anfgrad.passes.recompute.menus import Aim, largest_value
 from anfgrad.passes.recompute.scratch import ScratchFactors
-from anfgrad.passes.recompute.segmentation import Offer, Segmentation
+from anfgrad.passes.recompute.segmentation import Offer, Offloaded, Segmentation
 
 # No plan may take more than this many times the FLOPs of the fastest.
 MOST_FLOPS = 4.0
@@ -30,6 +30,7 @@ _SLACK = {Aim.WITHIN_A_LIMIT: 0.015, Aim.SMALLEST: 0.1}
 class Allowance(NamedTuple):
     size: float  # The working memory that a gradient may use.
     factors: ScratchFactors = ScratchFactors()
+    offloaded: Offloaded = Offloaded.NOTHING
 
     def less(self, held: float) -> "Allowance":
         return self._replace(size=max(self.size - held, 0))
@@ -76,23 +77,24 @@ class Problem:
         self.widest = max([*passed, *(nbytes(x.type) for x in self.graph.params)])
 
     def solve(self, allowance: Allowance, lanes: int) -> tuple[Sequence[Node], Plan]:
-        (limit, factors), whole = allowance, (self.default,)
+        (limit, factors, offloaded), whole = allowance, (self.default,)
+        offer = functools.partial(Offer, offloaded=offloaded)
         first = self.segmentations[-1 if self.largest > self.default else 0]
         aim = Aim.FASTEST if limit == math.inf else Aim.WITHIN_A_LIMIT
-        fastest = first.chain(Offer(whole, aim, factors)).fastest
+        fastest = first.chain(offer(whole, aim, factors)).fastest
         if peak_of(fastest) <= limit:
             return first.planned(fastest, lanes), _plan(fastest, self.default, lanes, True, False)
         within = functools.partial(self._fastest, MOST_FLOPS * sum(x.flops for x in fastest))
         # The smallest plans have one size of slice. Segments that chose their own would fill the
         # limit by the model, which leaves out kernels' scratch space.
-        unsliced = self._least_peak(Offer(whole, aim, ScratchFactors()))
+        unsliced = self._least_peak(offer(whole, aim, ScratchFactors()))
         thinnest = self._chunk_sizes(min(unsliced / 3, self.widest / 2 / min(CHUNK_SHARES)))[:1]
         excess = peak_of(fastest) / max(limit, 1)
         thin, usual = (
-            Offer(thinnest, Aim.SMALLEST, factors, self._slices(math.inf, lanes)[-1:]),
-            Offer(self._chunk_sizes(limit), aim, factors, self._slices(excess, lanes)),
+            offer(thinnest, Aim.SMALLEST, factors, self._slices(math.inf, lanes)[-1:]),
+            offer(self._chunk_sizes(limit), aim, factors, self._slices(excess, lanes)),
         )
-        if limit > self._least_peak(Offer(whole, aim, factors)):
+        if limit > self._least_peak(offer(whole, aim, factors)):
             found = within([usual], limit)
         else:
             found = within([usual, thin], limit) if limit > _STEP * self._least_peak(thin) else None
@@ -130,8 +132,8 @@ class Problem:
         most = min(max(each.most_slices for each in self.segmentations), _MOST_MICROBATCHES)
         if most == 1 or lanes > 1:
             return ()
-        top = min(2 ** math.ceil(math.log2(min(2 * excess, most))), most)
-        return tuple(sorted({max(top // n, 2) for n in (1, 2, 4)}))
+        doublings = math.ceil(math.log2(min(2 * excess, most)))
+        return tuple(min(2**n, most) for n in range(1, doublings + 1))
 
     def _chunk_sizes(self, allowance: float) -> tuple[float, ...]:
         """Those that are worth trying. Each segment picks its own."""

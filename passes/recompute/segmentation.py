@@ -1,6 +1,7 @@
 """One way to cut a gradient into segments, and the chain of options that it gives."""
 
 import abc
+import enum
 import functools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,6 +12,7 @@ from anfgrad.ir import ops
 from anfgrad.ir.analysis.cost import total_bytes
 from anfgrad.ir.graph import Atom, Graph, Node, Op
 from anfgrad.ir.source import SourceInfo
+from anfgrad.ir.target import Target
 from anfgrad.passes.extract import Liveness
 from anfgrad.passes.recompute.chain import Chain, Option, Segment, by_segment, peak_of, seconds_of
 from anfgrad.passes.recompute.loops import LoopPolicy
@@ -21,6 +23,12 @@ from anfgrad.passes.recompute.scratch import Expectation, ScratchFactors
 _SLACK_FOR_ONE_SIZE = 0.06
 
 
+class Offloaded(enum.Enum):
+    """What the planner may expect to wait in the host's memory, and so to take none of its room."""
+
+    NOTHING, GRADIENTS, RESIDUALS_TOO = enum.auto(), enum.auto(), enum.auto()
+
+
 class Offer(NamedTuple):
     """What the segments' menus are to hold."""
 
@@ -28,6 +36,7 @@ class Offer(NamedTuple):
     aim: Aim
     factors: ScratchFactors
     slices: tuple[int, ...] = ()  # The numbers of microbatches.
+    offloaded: Offloaded = Offloaded.NOTHING
 
 
 class Segmentation(abc.ABC):
@@ -83,7 +92,10 @@ class Segmentation(abc.ABC):
             pieces = [OnASlice(x, e, window) for x, e in zip(self.pieces[run.start :], run.entries)]
             sliced = self._segments(run.start, pieces, inner, window.size / window.length)
             if all(segment.menu for segment in sliced):
-                yield from split_options(run, window, sliced, whole, self.waiting, target)
+                yield from split_options(run, window, sliced, whole, self._waiting(offer), target)
+
+    def _waiting(self, offer: Offer) -> Sequence[int]:
+        return self.waiting if offer.offloaded is Offloaded.NOTHING else [0] * len(self.waiting)
 
     def _segments(
         self, start: int, pieces: Sequence[Piece | OnASlice], offer: Offer, share: float
@@ -94,6 +106,7 @@ class Segmentation(abc.ABC):
             i: self.menus.estimates(x, i == last, offer.chunk_sizes, offer.aim)
             for i, x in enumerate(pieces, start)
         }
+        waiting_bytes = self._waiting(offer)
         # An input is charged to the first segment that may keep it; parameters exist anyway.
         keepers: dict[Atom, list[int]] = defaultdict(list)
         for i, menu in menus.items():
@@ -106,7 +119,7 @@ class Segmentation(abc.ABC):
         def segment(i: int, piece: Piece | OnASlice) -> Segment:
             call, number, menu = self.calls[i], self.menus.number(piece), []
             own = {j: x for j, x in enumerate(call.inputs) if x in keepers and keepers[x][0] == i}
-            entering, waiting = share * crossing[self.cuts[i]], self.waiting[i] * (share == 1)
+            entering, waiting = share * crossing[self.cuts[i]], waiting_bytes[i] * (share == 1)
             for e in menus[i]:
                 # An input that a later segment may keep is charged here, whichever option is taken.
                 inputs = {x for j, x in own.items() if j in e.kept_inputs or keepers[x][-1] > i}
@@ -116,6 +129,8 @@ class Segmentation(abc.ABC):
                 peak = max(kept, entering + e.kept + scratch) + waiting
                 figures = kept, peak, e.seconds, e.flops
                 menu.append(Option(i, i + 1, *figures, e.choice, expectation=expected))
+            if offer.offloaded is Offloaded.RESIDUALS_TOO and share == 1:
+                menu += [_sent(option, self.menus.costs.target) for option in menu]
             return Segment(menu, entering, *self.menus.costs.of_node(call))
 
         return [segment(i, piece) for i, piece in enumerate(pieces, start)]
@@ -160,6 +175,14 @@ class Segmentation(abc.ABC):
             for piece, segment in zip(self.pieces, chain.segments, strict=True)
         )
         return Chain([replace(s, menu=menu) for s, menu in zip(chain.segments, menus, strict=True)])
+
+
+def _sent(option: Option, target: Target) -> Option:
+    """What it keeps goes to the host and back, beside a neighbour's work."""
+    seconds = 2 * option.kept / target.host_link_rate
+    # Even a transfer that is hidden takes the link from the weights and the optimizer's state.
+    hidden = min(0.75 * seconds, option.seconds / 2) if target.launches_overlap_work else 0
+    return replace(option, kept=0, seconds=option.seconds + seconds - hidden)
 
 
 def expecting(option: Option, nodes: Iterable[Node]) -> list[Node]:

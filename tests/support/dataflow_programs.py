@@ -69,6 +69,7 @@ class Program:
     is_scanned: bool = False  # Whether the layers, which are then all equal, are a scan.
     is_accumulated: bool = False
     is_mapped: bool = False  # Whether the weights pass through a `tree.map` first.
+    offloads: bool = False
     is_conditional: bool = False  # Whether the update is under a `cond`.
 
     @property
@@ -171,7 +172,7 @@ def _random_traits(rng, is_accelerator):
         "misreads_negative_padding": True,
     }
     traits |= {"tile_bytes": traits["smallest_chunk_bytes"], "longest_masked_tile": 2}
-    traits |= {"looped_kernel_seconds": 0}
+    traits |= {"looped_kernel_seconds": 0, "smallest_offloaded_bytes": 1}
     if slow > 1:
         rates = MatmulRates(*[1e14 / slow if is_accelerator else 1e11 / slow] * 3)
         traits |= {"matmul_rates": rates, "vector_rate": rates.single / 5}
@@ -180,7 +181,10 @@ def _random_traits(rng, is_accelerator):
 
 
 def random_program(seed, on_mesh=False, often=None):
-    """Half of the operations are the one named `often`, where that suits the program's types."""
+    """Half of the operations are the one named `often`, where that suits the program's types.
+
+    With "budget" for that name, every program has one.
+    """
     rng = random.Random(2 * seed + on_mesh)
     is_narrow = rng.random() < 0.25
     by_jax, is_scanned = rng.random() < 0.35, rng.random() < 0.25
@@ -200,6 +204,7 @@ def random_program(seed, on_mesh=False, often=None):
         layers[i] = list(layers[i])
         layers[i][j] = dataclasses.replace(layers[i][j], **{field: getattr(other, field)})
     is_accelerator = rng.random() < 0.4
+    unlimited = 0 if often == "budget" else 2 if is_scanned else 9
     return Program(
         seed,
         tuple(map(tuple, layers)),
@@ -210,7 +215,7 @@ def random_program(seed, on_mesh=False, often=None):
         mark=rng.choice(["none", "none", "none", *MARKS]),
         optimizer=rng.choice(list(OPTIMIZERS)),
         donates=rng.random() < 0.5,
-        budget=rng.choice([None] * (2 if is_scanned else 9) + ["min", "min", 0.85]),
+        budget=rng.choice([None] * unlimited + ["min", "min", 0.85]),
         is_accelerator=is_accelerator,
         traits=_random_traits(rng, is_accelerator)
         | ({"launch_seconds": 1e-12} if is_scanned else {}),
@@ -220,6 +225,7 @@ def random_program(seed, on_mesh=False, often=None):
         is_accumulated=rng.random() < 0.25,
         is_mapped=rng.random() < 0.2,
         is_conditional=rng.random() < 0.2,
+        offloads=rng.random() < 0.3,
     )
 
 
@@ -233,7 +239,7 @@ def _on_its_target(program):
 
 
 def _compiled(program, args):
-    options = {"donate_argnums": (0, 1) if program.donates else ()}
+    options = {"donate_argnums": (0, 1) if program.donates else (), "offload": program.offloads}
     if program.strategy:
         mesh = mesh_of(4) if len(program.strategy) == 1 else mesh_of(2, 2)
         roles = dict(zip(mesh.axis_names, program.strategy))
@@ -282,7 +288,7 @@ def check(program):
     assert all(np.isfinite(x).all() for x in _leaves(expected)), f"JAX overflows in {program}"
     with _on_its_target(program):
         step = _compiled(program, args)
-        stages = step.explain(*args).stages
+        report = step.explain(*args)
         found = step(*args)
     types = lambda tree: jax.tree.map(lambda x: (x.shape, x.dtype), tree)
     assert types(found) == types(expected), program
@@ -300,5 +306,6 @@ def check(program):
         ]
         error = _worst_error(found, expected, float(jnp.finfo(program.narrow).eps), rounding)
     assert error <= 1, f"the error is {error:.3g} times what is allowed, in {program}"
-    pairs = itertools.pairwise(s for s in stages if s.name != "recompute.earlier_plans")
-    return {after.name for before, after in pairs if after.graph != before.graph}
+    pairs = itertools.pairwise(s for s in report.stages if s.name != "recompute.earlier_plans")
+    acted = {after.name for before, after in pairs if after.graph != before.graph}
+    return acted | ({"transfers"} if report.transferred_bytes else set())

@@ -45,6 +45,7 @@ CPU = Target(
     needs_strict_fences=True,
     misreads_negative_padding=True,
     scratch_factor=1.4,
+    adds_products_in_place=False,
     widens_products=True,
     copies_images=True,
     needs_cpu_forms=True,

@@ -90,6 +90,8 @@ class Target:
     # XLA's scratch space over our model's, until a step has been measured. The model runs each node
     # in turn, where a scheduler that is blind to memory starts all that it can.
     scratch_factor: float = 1.0
+    # Whether a product can be added to a sum with no buffer of its own, as in cuBLAS.
+    adds_products_in_place: bool = True
     # Whether products of 16 bits run in float32, on wide copies of their operands.
     widens_products: bool = False
     # Whether a convolution makes a padded copy of its image, which XLA's analysis leaves out.

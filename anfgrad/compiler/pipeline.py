@@ -31,6 +31,7 @@ from anfgrad.passes.recompute.min_cut import ResidualChooser
 from anfgrad.passes.recompute.planner import Planner
 from anfgrad.passes.recompute.problem import CHUNK_SHARES, UNLIMITED, Allowance
 from anfgrad.passes.recompute.segmentation import Offloaded
+from anfgrad.passes.scan_rows import read_rows_in_place
 from anfgrad.passes.simplify import REWRITES, simplify
 from anfgrad.passes.softmax import join_softmaxes
 from anfgrad.passes.stacks.unroll import unroll_layers
@@ -78,7 +79,8 @@ def _rebuild(step: Optimised, c: Config) -> Graph:
     if c.allowance.size == math.inf:
         return step.graph
     limit = max(c.allowance.size * min(CHUNK_SHARES), c.target.smallest_chunk_bytes)
-    return rebuild_where_read(step.graph, limit)
+    graph = rebuild_where_read(step.graph, limit)
+    return graph if c.target.devices > 1 else read_rows_in_place(graph, limit)
 
 
 def _plan_jax_gradients(step: Optimised, c: Config) -> Optimised:

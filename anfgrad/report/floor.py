@@ -107,10 +107,8 @@ class Floor:
         )
         if at is None:
             return
-        op = nodes[at].op  # A loop's results take the buffers that its carries start in.
-        first_carries = op.split_inputs(nodes[at].inputs)[1] if isinstance(op, ops.Scan) else ()
         for value, first, last in buffers:
-            if not first <= at <= last or (last == at and value in first_carries):
+            if not first <= at <= last:
                 continue
             maker = self._maker(graph, value)
             yield Holding(nbytes(value.type), value.type, maker, *self._why(graph, value))

@@ -52,7 +52,7 @@ class MemoryModel:
                 else:  # It is fused into its readers, so its operands must last until they run.
                     read_at = max(read_at, last_read.get(output, i))
             for j, atom in enumerate(node.inputs):
-                is_overwritten = j == 0 and node.op.name in IN_PLACE
+                is_overwritten = j in _overwritten(node)
                 last_read[atom] = max(read_at - is_overwritten, last_read.get(atom, 0))
         return found
 
@@ -89,7 +89,14 @@ def live_bytes(buffers: Sequence[Buffer], count: int) -> list[int]:
     return list(itertools.accumulate(change[:count]))
 
 
+def _overwritten(node: Node) -> range:
+    """The positions of the operands whose buffers its results take."""
+    if isinstance(op := node.op, ops.Scan):
+        return range(op.consts, op.consts + op.carries)
+    return range(op.name in IN_PLACE)
+
+
 def _updated_in_place(body: Graph) -> list[Var]:
-    names = ("dynamic_update_slice", "add", "add_any", "While")
+    names = ("dynamic_update_slice", "add", "add_any", "While", "Scan")
     results = set(body.outputs)
     return [v for node in body.nodes if node.op.name in names for v in node.outputs if v in results]

@@ -11,7 +11,6 @@ of it. A value that is a graph's result, or that a call reads, stays whole unles
 import dataclasses
 import functools
 import math
-from collections.abc import Container
 from typing import NamedTuple
 
 from anfgrad.ir import ops
@@ -26,9 +25,11 @@ from anfgrad.ir.target import Target
 from anfgrad.ir.types import Type, nbytes
 from anfgrad.passes.chunk.loop import Step, sliced
 from anfgrad.passes.chunk.region import Region, RegionFinder
+from anfgrad.passes.chunk.slicing import slice_size
 from anfgrad.passes.extract import extract
 from anfgrad.passes.order import in_dependency_order
 from anfgrad.passes.rebuild import cheap_makers, rebuild_where_read
+from anfgrad.passes.simplify.table import setting
 
 # Slices thinner than this starve a matmul, unless there is no other axis.
 _THINNEST = 16
@@ -62,7 +63,7 @@ def chunk(graph: Graph, limit: float, target: Target) -> tuple[Graph, tuple[Chun
         )
         while seed := _largest(graph, least, tried):
             tried.add(seed)
-            if found := _chunk_around(graph, seed, limit, target.sharded_lengths):
+            if found := _chunk_around(graph, seed, limit, target):
                 graph, record, results = found
                 chunked.append(record)
                 tried.update(results)
@@ -96,17 +97,12 @@ def _largest(graph: Graph, limit: float, tried: set[Atom]) -> Var | None:
     return max((v for v in large if v in stored), key=lambda v: nbytes(v.type), default=None)
 
 
-def slice_size(length: int, slices: float) -> int:
-    """A divisor of `length` if one is near, since a shorter last slice is compiled separately."""
-    most = max(1, math.floor(round(length / slices, 6)))
-    return next((size for size in range(most, most // 2, -1) if length % size == 0), most)
-
-
 def _chunk_around(
-    graph: Graph, seed: Var, limit: float, unsliced: Container[int]
+    graph: Graph, seed: Var, limit: float, target: Target
 ) -> tuple[Graph, Chunked, list[Var]] | None:
     """The graph with `seed` in slices, if that saves memory; and the results of the new loops."""
-    finder = RegionFinder(graph, limit)
+    finder, unsliced = RegionFinder(graph, limit), target.sharded_lengths
+    block_bytes = math.inf if target.adds_products_in_place or target.devices > 1 else 2 * limit
     stored = materialised(graph.nodes, graph.outputs)
     slices = math.ceil(nbytes(seed.type) / limit)
     choices = []
@@ -131,9 +127,15 @@ def _chunk_around(
     nodes = graph.nodes
     placed: dict[int, Node] = {i: node for i, node in enumerate(nodes) if i not in region.flow_of}
     for positions, outputs in loops:
-        steps = [(nodes[i], region.flow_of[i]) for i in positions]
+        flows = ((nodes[i], region.flow_of[i]) for i in positions)
+        steps = [(_without_transposes(node, flow, finder), flow) for node, flow in flows]
         placed[max(finder.producer[v] for v in outputs)] = sliced(
-            _with_own_masks(steps, finder), outputs, region.length, size, region.compared
+            _with_own_masks(steps, finder),
+            outputs,
+            region.length,
+            size,
+            region.compared,
+            block_bytes,
         )
     ordered = in_dependency_order([placed[i] for i in sorted(placed)])
     source = nodes[finder.producer[seed]].source
@@ -173,6 +175,23 @@ def _with_own_masks(steps: list[tuple[Node, AxisFlow]], finder: RegionFinder) ->
             inputs[j] = own.get(x, x) if axis is None else x
         result.append((node._replace(inputs=tuple(inputs)), flow))
     return [*((node, None) for node in builder.nodes), *result]
+
+
+def _without_transposes(node: Node, flow: AxisFlow, finder: RegionFinder) -> Node:
+    """A product reads a matrix either way round, where a loop's operand would be a copy."""
+    if not (isinstance(op := node.op, ops.Prim) and op.name == "dot_general"):
+        return node
+    (summed, batch), inputs = op.params["dimension_numbers"], list(node.inputs)
+    summed = list(summed)
+    for j, x in enumerate(node.inputs):
+        made = finder.graph.nodes[finder.producer[x]] if x in finder.producer else None
+        is_whole = flow.inputs[j] is None and nbytes(x.type) > finder.limit
+        if is_whole and made and made.op.name == "transpose" and not batch[j] and x.type.ndim == 2:
+            order = setting(made, "permutation")
+            if len(summed[j]) == 1:
+                inputs[j], summed[j] = made.inputs[0], (order[summed[j][0]],)
+    op = op.with_params(dimension_numbers=(tuple(summed), batch))
+    return node._replace(op=op, inputs=tuple(inputs))
 
 
 Loop = tuple[list[int], list[Var]]

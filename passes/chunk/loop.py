@@ -1,5 +1,6 @@
 """Builds the loop that runs some nodes slice by slice."""
 
+import math
 from collections.abc import Container, Sequence
 
 import jax.numpy as jnp
@@ -7,15 +8,15 @@ import numpy as np
 from jax import Array, lax
 
 from anfgrad.ir import ops
-from anfgrad.ir.analysis.axis_flow import AxisFlow
+from anfgrad.ir.analysis.axis_flow import AxisFlow, axis_flows
 from anfgrad.ir.carrier import carry, types_of_values
 from anfgrad.ir.evaluator import Evaluator, bind
 from anfgrad.ir.graph import Atom, Graph, Node, Var, free_vars, types_of
 from anfgrad.ir.importer import trace
 from anfgrad.ir.random_bits import bits_in_slice
 from anfgrad.ir.settings import for_our_code
-from anfgrad.ir.types import summing_dtype
-from anfgrad.passes.chunk.slicing import sliced_op
+from anfgrad.ir.types import nbytes, summing_dtype
+from anfgrad.passes.chunk.slicing import slice_size, sliced_op
 
 BODY_NAME = "chunk"
 Index = Array | np.int32
@@ -29,10 +30,12 @@ def sliced(
     length: int,
     size: int,
     fenced_values: Container[Atom],
+    block_bytes: float,
 ) -> Node:
     """A call that gives `outputs`, each sliced axis as `length` parts, `size` at a time.
 
     XLA computes each slice of the `fenced_values` once, so all of its readers see the same bits.
+    A product is added to its total in blocks of `block_bytes`, so that it needs no whole buffer.
     """
     axis_of: dict[Atom, int | None] = {v: s and s.output for node, s in steps for v in node.outputs}
     stands_for: dict[Atom, Atom] = {}
@@ -51,12 +54,26 @@ def sliced(
     nodes = tuple(node for node, _ in steps)
     graph = Graph(free_vars(nodes), nodes, tuple(outputs))
 
+    products = {v for node in nodes if node.op.name == "dot_general" for v in node.outputs}
+    blocks = {
+        v: math.ceil(nbytes(v.type) / block_bytes) * (axis_of[v] is None and v in products)
+        for v in outputs
+    }
+
     def run(*args: Array) -> list[Array]:
         def advance(totals: list[Array], start: Index, size: int) -> list[Array]:
-            parts = _Slice(steps, axis_of, length, start, size, fenced_values).run(graph, args)
+            one = _Slice(steps, axis_of, length, start, size, fenced_values)
+            one.added_in_blocks = {
+                v: (x, count) for v, x in zip(outputs, totals) if (count := blocks[v]) > 1
+            }
+            parts = zip(outputs, totals, one.run(graph, args), strict=True)
             return [
-                total + part if axis is None else _put(total, part, start, length, axis)
-                for total, part, axis in zip(totals, parts, map(axis_of.get, outputs), strict=True)
+                _put(total, part, start, length, axis)
+                if (axis := axis_of[v]) is not None
+                else part
+                if blocks[v] > 1
+                else total + part
+                for v, total, part in parts
             ]
 
         # The totals' zeros pass through a fence with the operands. As constants, XLA would allocate
@@ -96,6 +113,31 @@ def _put(whole: Array, part: Array, start: Index, length: int, axis: int) -> Arr
     return lax.dynamic_update_slice_in_dim(whole, part, start, axis, allow_negative_indices=False)
 
 
+def _plus_product(node: Node, op: ops.Prim, args: list[Array], total: Array, blocks: int) -> Array:
+    """In blocks along the longest axis, each of which is added in place."""
+    flows = [flow for flow in axis_flows(node) if flow.output is not None]
+    flow = max(flows, key=lambda flow: total.shape[flow.output or 0])
+    axis = flow.output or 0
+    length = total.shape[axis]
+    size = slice_size(length, blocks)
+
+    def add(total: Array, start: Index, size: int) -> Array:
+        def part(x: Array, at: int | None) -> Array:
+            return (
+                x
+                if at is None
+                else lax.dynamic_slice_in_dim(x, start, size, at, allow_negative_indices=False)
+            )
+
+        (product,) = bind(op, list(map(part, args, flow.inputs)))
+        return _put(total, part(total, axis) + product, start, length, axis)
+
+    whole = length // size * size
+    starts = jnp.arange(0, whole, size, dtype=np.int32)
+    total, _ = lax.scan(lambda total, start: (add(total, start, size), None), total, starts)
+    return add(total, np.int32(whole), length - whole) if whole < length else total
+
+
 class _Slice(Evaluator):
     def __init__(
         self,
@@ -107,6 +149,8 @@ class _Slice(Evaluator):
         fenced: Container[Atom],
     ) -> None:
         self.fenced = fenced
+        # For a product that gives its new total: the total so far, and a number of blocks.
+        self.added_in_blocks: dict[Var, tuple[Array, int]] = {}
         self.flow_of = {id(node): flow for node, flow in steps}
         self.made, self.length, self.start, self.size = made, length, start, size
 
@@ -141,6 +185,8 @@ class _Slice(Evaluator):
                 args = [args[0].astype(np.float32)]
             elif summing_dtype(result) != result.dtype:
                 op = op.with_params(preferred_element_type=np.dtype(np.float32))
+            if node.outputs[0] in self.added_in_blocks:
+                return [_plus_product(node, op, args, *self.added_in_blocks[node.outputs[0]])]
             return bind(op, args)
         start, size = self.span(node.outputs[0], flow.output)
         if op.name == "random_bits" and flow.inputs[0] is None:

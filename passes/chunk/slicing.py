@@ -1,5 +1,6 @@
 """Along which of a primitive's axes the loop can run it in slices, and its op for one slice."""
 
+import math
 from collections.abc import Callable
 
 from anfgrad.ir import ops
@@ -58,3 +59,9 @@ def sliced_op(op: ops.Prim, flow: AxisFlow, length: int) -> ops.Prim:
     shape = list(op.params[param])
     shape[axis] = length
     return op.with_params(**{param: tuple(shape)})
+
+
+def slice_size(length: int, slices: float) -> int:
+    """A divisor of `length` if one is near, since a shorter last slice is compiled separately."""
+    most = max(1, math.floor(round(length / slices, 6)))
+    return next((size for size in range(most, most // 2, -1) if length % size == 0), most)

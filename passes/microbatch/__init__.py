@@ -17,7 +17,7 @@ from anfgrad.ir.graph import Atom, Graph, Node, Op, Var
 from anfgrad.ir.source import Source
 from anfgrad.ir.target import Target
 from anfgrad.ir.types import nbytes
-from anfgrad.passes.chunk import slice_size
+from anfgrad.passes.chunk.slicing import slice_size
 from anfgrad.passes.extract import Liveness, extract
 from anfgrad.passes.interfaces import prune
 from anfgrad.passes.microbatch.loop import looped, with_late_nodes_out_of_calls

@@ -42,8 +42,10 @@ def waiting_bytes(calls: Sequence[Node], is_held: Mapping[Var, bool]) -> list[in
         (body,) = calls[first].op.graphs
         own = body.params[calls[first].inputs.index(x)]
         width = nbytes(x.type) if others else narrowest_bytes(body, own)
+        # An embedding's gradient is scattered into the one that waits.
+        is_scattered = others and all(n.op.name == "gather" for n in body.nodes if own in n.inputs)
         for i in range(0 if is_held[x] else first, max([first, *others])):
-            waiting[i] += width
+            waiting[i] += 0 if is_scattered and i == first else width
     return waiting
 
 

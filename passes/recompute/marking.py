@@ -18,18 +18,24 @@ from anfgrad.passes.recompute.loops import LoopPolicy, with_loop_policy, with_ma
 from anfgrad.passes.recompute.menus import Menus
 from anfgrad.passes.recompute.segmentation import Segmentation, expecting, in_microbatches
 from anfgrad.passes.recompute.segments import ways_to_cut
+from anfgrad.passes.recompute.sublayers import with_sublayers
 
 
-def segmentations_of_j(op: ops.J, held: Sequence[int], menus: Menus) -> list[Segmentation]:
+def segmentations_of_j(
+    op: ops.J, held: Sequence[int], menus: Menus, *, within_layers: bool = False
+) -> list[Segmentation]:
     """The gradients of the inputs at the positions `held` all wait for the last of them."""
     graph = open_lone_calls(op.graph)
+    if within_layers and (graph := with_sublayers(whole := graph)) is whole:
+        return []
     active = menus.differentiator.activity.values(graph, j_inputs(op))
     useful: set[Atom] = {graph.outputs[i] for i in op.seeded}
     for node in reversed(graph.nodes):
         if not useful.isdisjoint(node.outputs):
             useful.update(node.inputs)
     weights = {graph.params[i]: i in held for i in op.wrt}
-    return [_Marked(graph, cuts, menus, active, useful, weights) for cuts in ways_to_cut(graph)]
+    ways = ways_to_cut(graph)[-1 if within_layers else 0 :]
+    return [_Marked(graph, cuts, menus, active, useful, weights) for cuts in ways]
 
 
 class _Differentiable(NamedTuple):

@@ -68,7 +68,8 @@ class Planner:
         joined = held_by_a_join(nodes[1:], gradients)
         held = tuple(i for i, x in zip(op.wrt, gradients, strict=False) if x in joined)
         if (key := (op.graph, op.wrt, op.seeded, held)) not in self._problems:
-            self._problems[key] = Problem(segmentations_of_j(op, held, self._menus))
+            cut = functools.partial(segmentations_of_j, op, held, self._menus)
+            self._problems[key] = Problem(cut(), functools.partial(cut, within_layers=True))
         problem = self._problems[key]
         planned, plan = problem.solve(allowance, lanes)
         return op.with_graphs([dataclasses.replace(problem.graph, nodes=tuple(planned))]), plan

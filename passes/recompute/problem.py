@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -21,6 +21,9 @@ MOST_FLOPS = 4.0
 CHUNK_SHARES = (1 / 8, 1 / 32)
 # With more, the launches would cost more than thinner slices save.
 _MOST_MICROBATCHES = 32
+# For a plan that takes so many times as long as the fastest, layers are tried in parts. Those have
+# more executables, and so must be faster by the second factor.
+_SLOW, _FINER_GAIN = 1.5, 1.05
 # Plans whose peaks are within this factor count as equally small.
 _STEP = 1.03
 # A plan may take this much more time, to be quicker to compile. Thin slices are slow to compile.
@@ -64,10 +67,16 @@ class Plan:
         )
 
 
+_Found = tuple[Segmentation, list[Option]]
+
+
 class Problem:
     """One gradient, with each way to cut it into segments."""
 
-    def __init__(self, segmentations: Sequence[Segmentation]) -> None:
+    def __init__(
+        self, segmentations: Sequence[Segmentation], finer: Callable[[], list[Segmentation]] = list
+    ) -> None:
+        self._finer = functools.cache(finer)
         self.segmentations, self.graph = segmentations, segmentations[0].graph
         target = segmentations[0].menus.costs.target
         self.default, self.least = target.chunk_bytes, target.smallest_chunk_bytes
@@ -77,31 +86,19 @@ class Problem:
         self.widest = max([*passed, *(nbytes(x.type) for x in self.graph.params)])
 
     def solve(self, allowance: Allowance, lanes: int) -> tuple[Sequence[Node], Plan]:
-        (limit, factors, offloaded), whole = allowance, (self.default,)
-        offer = functools.partial(Offer, offloaded=offloaded)
-        first = self.segmentations[-1 if self.largest > self.default else 0]
+        limit, factors, offloaded = allowance
         aim = Aim.FASTEST if limit == math.inf else Aim.WITHIN_A_LIMIT
-        fastest = first.chain(offer(whole, aim, factors)).fastest
+        whole = Offer((self.default,), aim, factors, (), offloaded)
+        first = self.segmentations[-1 if self.largest > self.default else 0]
+        fastest = first.chain(whole).fastest
         if peak_of(fastest) <= limit:
             return first.planned(fastest, lanes), _plan(fastest, self.default, lanes, True, False)
-        within = functools.partial(self._fastest, MOST_FLOPS * sum(x.flops for x in fastest))
-        # The smallest plans have one size of slice. Segments that chose their own would fill the
-        # limit by the model, which leaves out kernels' scratch space.
-        unsliced = self._least_peak(offer(whole, aim, ScratchFactors()))
-        thinnest = self._chunk_sizes(min(unsliced / 3, self.widest / 2 / min(CHUNK_SHARES)))[:1]
-        excess = peak_of(fastest) / max(limit, 1)
-        thin, usual = (
-            offer(thinnest, Aim.SMALLEST, factors, self._slices(math.inf, lanes)[-1:]),
-            offer(self._chunk_sizes(limit), aim, factors, self._slices(excess, lanes)),
-        )
-        if limit > self._least_peak(offer(whole, aim, factors)):
-            found = within([usual], limit)
-        else:
-            found = within([usual, thin], limit) if limit > _STEP * self._least_peak(thin) else None
+        thin = self._thin(whole, lanes)
+        found = self._within_limit(whole, thin, fastest, limit, lanes)
         if is_smallest := found is None:
             limit = self._least_peak(thin := thin._replace(factors=ScratchFactors()))
         while found is None:
-            found = within([thin], limit := limit * _STEP + 1)
+            found = self._fastest(fastest, [thin], limit := limit * _STEP + 1)
         segments, options = found
         # A segment that is inlined has no call to hold its size of slice, so the step takes that.
         choices = [option.choice for option in unnested(options)]
@@ -109,15 +106,52 @@ class Problem:
         size = min(choice.chunk_bytes for choice in inlined or choices)
         return segments.planned(options, lanes), _plan(options, size, lanes, False, is_smallest)
 
+    def _thin(self, whole: Offer, lanes: int) -> Offer:
+        """The smallest plans have one size of slice.
+
+        Segments that chose their own would fill the limit by the model, which leaves out kernels'
+        scratch space.
+        """
+        unsliced = self._least_peak(whole._replace(factors=ScratchFactors()))
+        sizes = self._chunk_sizes(min(unsliced / 3, self.widest / 2 / min(CHUNK_SHARES)))
+        slices = self._slices(math.inf, lanes)
+        return whole._replace(chunk_sizes=sizes[:1], aim=Aim.SMALLEST, slices=slices[-1:])
+
+    def _within_limit(
+        self, whole: Offer, thin: Offer, fastest: Sequence[Option], limit: float, lanes: int
+    ) -> _Found | None:
+        slices = self._slices(peak_of(fastest) / max(limit, 1), lanes)
+        offers = [usual := whole._replace(chunk_sizes=self._chunk_sizes(limit), slices=slices)]
+        if limit <= self._least_peak(whole):
+            if limit <= _STEP * self._least_peak(thin):
+                return None
+            offers.append(thin)
+            if limit <= self._least_peak(usual):  # Only some segments may need thin slices.
+                sizes = tuple(sorted({*thin.chunk_sizes, *usual.chunk_sizes[-2:]}))
+                offers[0] = usual._replace(chunk_sizes=sizes)
+        found = self._fastest(fastest, offers, limit)
+        if found and seconds_of(found[1]) > _SLOW * seconds_of(fastest):
+            finer = self._fastest(fastest, [usual._replace(slices=())], limit, self._finer())
+            if finer and seconds_of(finer[1]) * _FINER_GAIN < seconds_of(found[1]):
+                return finer
+        return found
+
     def _least_peak(self, menus: Offer) -> float:
         return min(each.chain(menus).least_peak() for each in self.segmentations)
 
     def _fastest(
-        self, most_flops: float, every: Sequence[Offer], limit: float
-    ) -> tuple[Segmentation, list[Option]] | None:
+        self,
+        unlimited: Sequence[Option],
+        every: Sequence[Offer],
+        limit: float,
+        among: Sequence[Segmentation] | None = None,
+    ) -> _Found | None:
+        most_flops = MOST_FLOPS * sum(option.flops for option in unlimited)
         found = [
             (options, segments, menus)
-            for segments, menus in itertools.product(self.segmentations, every)
+            for segments, menus in itertools.product(
+                self.segmentations if among is None else among, every
+            )
             if (options := segments.chain(menus).fastest_within(limit)) is not None
             and sum(option.flops for option in options) <= most_flops
         ]

@@ -1,6 +1,7 @@
 """Cuts a forward graph into segments: at its calls and loops, and wherever few bytes cross."""
 
 import itertools
+import math
 
 import numpy as np
 
@@ -20,11 +21,11 @@ def ways_to_cut(graph: Graph) -> list[tuple[int, ...]]:
     return list(dict.fromkeys(tuple(boundaries(graph, around_largest=x)) for x in (False, True)))
 
 
-def boundaries(graph: Graph, *, around_largest: bool = False) -> list[int]:
+def boundaries(graph: Graph, *, around_largest: bool = False, most: float = math.inf) -> list[int]:
     """Positions from 0 to the number of nodes, rising. Each neighbouring pair is a segment.
 
     A value that passes between segments cannot be chunked. With `around_largest`, none of the
-    largest values between two calls does.
+    largest values between two calls does. Beyond those at calls, cuts stop at `most` segments.
     """
     made = np.cumsum(
         [0, *(0 if is_free(n) else total_bytes(n.outputs) for n in graph.nodes)], dtype=float
@@ -44,7 +45,7 @@ def boundaries(graph: Graph, *, around_largest: bool = False) -> list[int]:
         widths = crossing[start + 1 : stop]
         largest = max((total_bytes(n.outputs) for n in graph.nodes[start:stop]), default=0)
         widths[widths - min(crossing[start], crossing[stop]) >= largest / 4] = np.inf
-    while pending:
+    while pending and len(cuts) <= most:
         start, stop = pending.pop()
         inside = slice(start + 1, stop)
         smaller = np.minimum(made[inside] - made[start], made[stop] - made[inside])

@@ -19,6 +19,7 @@ PLANS_READY = $(VENV)/plans$(JAX).ready
 PLAN_TESTS = tests/backend_xla/test_gpu_plans.py
 
 .PHONY: demo test test-all lint bench gpu-plans gpu-check gpu-check-tests gpu-check-benchmark
+.PHONY: gpu-check-offload
 
 demo: $(DEMO_READY)
 	$(RUN) examples/demo.py $(ARGS)
@@ -44,7 +45,7 @@ gpu-plans: $(PLANS_READY)
 
 # For a machine with a card. These use $(PYTHON) as it is, install nothing, and write to $(OUT).
 gpu-check:
-	$(MAKE) --keep-going --jobs=1 gpu-check-tests gpu-check-benchmark
+	$(MAKE) --keep-going --jobs=1 gpu-check-tests gpu-check-benchmark gpu-check-offload
 
 gpu-check-tests:
 	mkdir -p "$(OUT)"
@@ -53,6 +54,10 @@ gpu-check-tests:
 gpu-check-benchmark:
 	mkdir -p "$(OUT)"
 	$(PYTHON) -m benchmarks.gpu --seconds 450 --rounds 5 --json "$(OUT)/benchmark.json" $(ARGS)
+
+gpu-check-offload:
+	mkdir -p "$(OUT)"
+	$(PYTHON) -m benchmarks.offload --json "$(OUT)/offload.json"
 
 $(VENV)/bin/pip:
 	$(PYTHON) -m venv "$(VENV)"

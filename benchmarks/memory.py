@@ -36,10 +36,11 @@ class Goal(NamedTuple):
 
 
 GOALS = {
-    "gpt": Goal(110, 1.2),
-    "gpt_long": Goal(120, 1.4),
-    "resnet": Goal(60, 1.2),
-    "lstm": Goal(40, 1.4),
+    "gpt": Goal(30, 1.15, (1, 2, 4)),
+    "gpt_long": Goal(75, 1.0, (1, 2)),
+    "resnet": Goal(35, 1.2, (1, 1.2, 2)),
+    "lstm": Goal(20, 1.3, (0.5, 1, 2)),
+    "unet": Goal(15, 1.15, (1, 6)),
 }
 SLOWEST_DRAWN = 3  # Times plain JAX's step. A slower variant is drawn here, at the top edge.
 

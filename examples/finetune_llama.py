@@ -3,6 +3,7 @@
 python examples/finetune_llama.py --text book.txt --memory-budget 3GiB
 python examples/finetune_llama.py --text book.txt --memory-budget 1GiB --lora-rank 8
 python examples/finetune_llama.py --target h100
+python examples/finetune_llama.py --text book.txt --offload
 
 The output is a model folder, which transformers opens and --model takes in turn. Needs the
 `examples` extra.
@@ -16,6 +17,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import llama
+import numpy as np
 import training
 from jax.typing import DTypeLike
 from llama_config import Config, Unsupported
@@ -68,10 +70,15 @@ def print_plan(config: dict[str, Any], options: argparse.Namespace) -> None:
             target=options.target,
             memory_budget=options.memory_budget,
             donate_argnums=training.DONATED,
+            offload=options.offload,
         )
         print(compiled.explain(*args))
     except (ag.CompileError, ag.MemoryBudgetError, ValueError) as error:
         sys.exit(str(error))
+
+
+def placed_shape(like: Any, sharding: jax.sharding.Sharding) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=sharding)
 
 
 def finetune(config: Config, options: argparse.Namespace) -> None:
@@ -83,21 +90,31 @@ def finetune(config: Config, options: argparse.Namespace) -> None:
         sys.exit(f"The tokenizer gives token {max(tokens)}, but vocab_size is {config.vocab}.")
     dtype = compute_dtype(jax.default_backend())
     model, *shapes = llama.from_shapes(config, dtype, options.lora_rank)
-    weights, frozen = folder.load(*shapes)
-    make_output(options.output)
-
     rate = options.learning_rate
     if rate is None:
         rate = LORA_LEARNING_RATE if options.lora_rank else LEARNING_RATE
     optimizer = training.adamw(rate, options.steps)
-    state = optimizer.init(weights)
+    plain_step = training.training_step(model, optimizer, ag.value_and_grad)
+    state = jax.eval_shape(optimizer.init, shapes[0])
+    if options.offload:  # The model may not fit on the device, so each array starts in its place.
+        args = shapes[0], state, corpus.batch(0), shapes[1]
+        step, _ = training.compile_within(options.memory_budget, plain_step, *args, offload=True)
+        places = step.explain(*args).in_shardings
+        shapes[0], state, _, shapes[1] = jax.tree.map(placed_shape, args, places)
+    weights, frozen = folder.load(*shapes)
+    make_output(options.output)
+    # AdamW's state starts at zero.
+    state = jax.tree.map(lambda x: jax.device_put(np.zeros(x.shape, x.dtype), x.sharding), state)
     size = sum(weight.size for weight in jax.tree.leaves(weights))
     print(f"Training {size:,} weights on {len(corpus.training):,} tokens. Compiling...", flush=True)
 
-    plain_step = training.training_step(model, optimizer, ag.value_and_grad)
     args = weights, state, corpus.batch(0), frozen
-    step, peak = training.compile_within(options.memory_budget, plain_step, *args)
+    step, peak = training.compile_within(
+        options.memory_budget, plain_step, *args, offload=options.offload
+    )
     print(f"Peak memory: {training.mebibytes(peak)}")
+    if options.offload:
+        print(f"On the host: {training.mebibytes(step.explain(*args).host_bytes)}")
 
     weights = training.train(model, step, weights, state, corpus, options.steps, frozen)
     folder.save_with(weights, frozen, options.output)
@@ -114,6 +131,7 @@ def main(argv: list[str] | None = None) -> None:
     rates = f"{LEARNING_RATE}, or {LORA_LEARNING_RATE} for adapters"
     add("--learning-rate", type=float, help=f"at its peak (default: {rates})")
     add("--lora-rank", type=training.positive, help="train only adapters of this rank")
+    add("--offload", action="store_true", help="keep in the host's memory what does not fit")
     add("--target", metavar="DEVICE", help="print the plan for a device, such as h100, and stop")
     options = parser.parse_args(argv)
 

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import flatten_dict, path_aware_map
 from llama import Weights
@@ -71,7 +70,7 @@ class LlamaFolder(Folder):
         return stored
 
     def load(self, weights: Weights, frozen: Weights) -> tuple[Weights, Weights]:
-        """Fills in the shapes of these weights. Adapters start by adding nothing."""
+        """Fills in these shapes, wherever their shardings say. Adapters start by adding nothing."""
         stored, rng = self.checked_tensors(weights, frozen), np.random.default_rng(0)
 
         def filled(place: Place, leaf: jax.ShapeDtypeStruct) -> jax.Array:
@@ -81,7 +80,7 @@ class LlamaFolder(Folder):
                 value = np.zeros(leaf.shape)
             else:
                 value = turned(place, stored.pop(stored_name(place)))
-            return jnp.asarray(value.astype(leaf.dtype))
+            return jax.device_put(value.astype(leaf.dtype), leaf.sharding)
 
         return path_aware_map(filled, weights), path_aware_map(filled, frozen)
 

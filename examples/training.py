@@ -127,10 +127,12 @@ def training_step(
     return step
 
 
-def compile_within(budget: str | None, step: Callable[..., Any], *args: Any) -> tuple[Any, int]:
+def compile_within(
+    budget: str | None, step: Callable[..., Any], *args: Any, offload: bool = False
+) -> tuple[Any, int]:
     """The compiled step and its peak bytes. A budget that is refused ends the program."""
     try:
-        compiled = ag.compile(step, memory_budget=budget, donate_argnums=DONATED)
+        compiled = ag.compile(step, memory_budget=budget, donate_argnums=DONATED, offload=offload)
         return compiled, compiled.explain(*args).peak_bytes
     except (ag.MemoryBudgetError, ValueError) as error:
         sys.exit(str(error))

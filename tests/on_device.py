@@ -21,6 +21,7 @@ from benchmarks.measure import in_fresh_process
 FILES = [
     "tests/system/test_training.py",
     "tests/passes/attention/test_kernel.py",
+    "tests/backend_xla/test_offloading.py",
     "tests/passes/outline/test_random_repeats.py",
     "tests/passes/test_softmax.py",
     "tests/system/test_mixed_programs.py",

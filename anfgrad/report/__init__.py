@@ -58,6 +58,11 @@ class Report:
         return [launch.executable.compiled for launch in self._program.schedule.launches()]
 
     @property
+    def exposed_seconds(self) -> float:
+        """How long a step is estimated to wait for transfers to and from the host."""
+        return self._program.transfers.exposed_seconds() if self._program.transfers else 0.0
+
+    @property
     def flops(self) -> float:
         """Of the whole step, over all devices, by our own count."""
         return self._program.costs.of_graph(self._program.unsharded_graph)[1]

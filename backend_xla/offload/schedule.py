@@ -97,8 +97,9 @@ class OffloadingSchedule(Schedule):
         sent, released, fetched, forgotten = self._moves[position]
         for i in sent:
             host[i] = moved(slots[i], HOST)
-        for i in released:  # Until the copy ends, the allocator cannot reuse its source.
-            host[i].block_until_ready()
+        for i in released:
+            if i >= len(self.params):  # Until its copy ends, the allocator cannot reuse its buffer.
+                host[i].block_until_ready()
             slots[i] = None
         for i in fetched:
             slots[i] = moved(host[i], DEVICE)

@@ -46,7 +46,15 @@ def axis_flows(node: Node) -> list[AxisFlow]:
         return []
     if not all(is_array(atom.type) for atom in (*node.inputs, *node.outputs)):
         return []
-    return list(rule(op.params, node.outputs[0].type.shape, *(x.type.shape for x in node.inputs)))
+    flows = rule(op.params, node.outputs[0].type.shape, *(x.type.shape for x in node.inputs))
+    return [
+        AxisFlow(tuple(map(_int, inputs)), _int(output), kind) for inputs, output, kind in flows
+    ]
+
+
+def _int(axis: int | None) -> int | None:
+    """JAX's parameters may hold NumPy's integers."""
+    return None if axis is None else int(axis)
 
 
 def lengths(node: Node, flow: AxisFlow) -> list[int]:

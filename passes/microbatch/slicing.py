@@ -7,6 +7,7 @@ linear work. Anything else that reads slices or terms has to wait for the last s
 
 import enum
 import functools
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -79,7 +80,9 @@ class Slicing:
     @functools.cached_property
     def lengths(self) -> frozenset[int]:
         """Of every axis that is sliced, at any depth."""
-        own = {x.type.shape[axis] for x, axis in self.state.items() if isinstance(axis, int)}
+        read = (zip(node.inputs, step.inputs) for node, step in zip(self.graph.nodes, self.steps))
+        pairs = itertools.chain(self.state.items(), *read)
+        own = {x.type.shape[axis] for x, axis in pairs if isinstance(axis, int)}
         return frozenset(own).union(*(step.inner.lengths for step in self.steps if step.inner))
 
     @property

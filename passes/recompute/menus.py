@@ -113,6 +113,7 @@ class Menus:
                 (choice, *resized(joint, again, slicing, self._resizer(piece.window)))
                 for choice, joint, again in self._cuts(piece.piece, aim)
                 if (slicing := self.slicer.slicing(joint, piece.entry))
+                and slicing.examples % (piece.window.groups * piece.window.length) == 0
             ]
         op, keep_price = piece.op, self.costs.target.keep_price
         assert op.mark is not None

@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding
 
 import anfgrad as ag
 from anfgrad.backend_xla.traffic import bytes_communicated
-from benchmarks import gpu
+from benchmarks import gpu, offload, workloads
 from benchmarks.command import Case
 from tests.support import attention
 from tests.support.budgets import stack
@@ -140,3 +140,14 @@ def test_attention_compiles_with_no_array_of_scores(name, kernel):
     assert attention.outcomes(report)[0].startswith(f"fused {kernel}")
     assert ("__cudnn$fmha" in report.launches[0].as_text()) == (kernel == "by cuDNN")
     assert report.peak_bytes < 4 * 16 * 4096**2 * 2
+
+
+def test_a_llama_s_state_and_cudnn_s_attention_fit_by_offloading_and_by_microbatches():
+    sizes = {"layers": 4, "width": 512, "heads": 8, "hidden": 2048, "vocab": 2048, "batch": 16}
+    row = offload.measure(Case("llama_1b", sizes | {"length": 64}), "l4", 0.7, 0, offload=True)
+    assert row["planned peak MiB"] <= 0.7 * 1024 * row["arguments GiB"] and row["host GiB"] > 0
+    there = jax.sharding.SingleDeviceSharding(*ag.target_devices("h100"))
+    model = workloads.shapes_of(Case("llama_1b", sizes | {"length": 2048}).build)
+    args = jax.tree.map(lambda x: x.update(sharding=there), (model.params, model.batch))
+    text = str(ag.compile(ag.grad(model.loss), memory_budget="min").explain(*args))
+    assert "16 slices of 1 out of 16" in text and "fused by cuDNN" in text

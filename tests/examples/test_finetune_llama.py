@@ -266,6 +266,23 @@ def test_only_adapters_train_and_they_are_saved_merged(run, folder, tmp_path, ca
     assert tuple((tmp_path / "out" / file).read_text() for file in companions) == companions
 
 
+@pytest.mark.slow
+def test_offloading_trains_to_the_same_weights_in_less_than_the_state_takes(
+    run, folder, tmp_path, capsys
+):
+    def trained(*options):
+        run("--steps", 2, "--batch-size", 1, *options)
+        return load_file(tmp_path / "out" / "model.safetensors")
+
+    expected = trained()
+    state = 3 * sum(x.nbytes for x in expected.values())
+    assert "offload=True" in refusal(run, "--memory-budget", f"{int(0.9 * state)}B")
+    found = trained("--offload", "--memory-budget", f"{int(0.9 * state)}B")
+    assert "On the host:" in capsys.readouterr().out
+    for name, tensor in expected.items():
+        np.testing.assert_allclose(found[name], tensor, atol=2e-5)
+
+
 def test_saving_keeps_frozen_weights_unrounded_and_drops_another_models_files(folder, tmp_path):
     output = write_folder(tmp_path / "out", TINY, random_tensors(TINY), shards=2)
     for file in "chat_template.jinja", "notes.txt":

@@ -155,3 +155,12 @@ def test_each_loop_that_looks_for_a_maximum_takes_it_from_its_own_slice():
         graphs = step.explain(*args).stages[-1].graph.walk()
     searching = [graph for graph in graphs if any(node.op.name == "eq" for node in graph.nodes)]
     assert searching and all("reduce_max" in graph.features for graph in searching)
+
+
+def test_a_large_table_is_neither_transposed_nor_given_a_second_gradient():
+    def loss(table, x):
+        return jax.nn.logsumexp(x @ table.T, -1).mean()
+
+    args = normal(0, 4099, 32), normal(1, 256, 32)
+    step = ag.compile(ag.grad(loss), memory_budget=int(2.6 * args[0].nbytes))
+    assert_close(step(*args), jax.grad(loss)(*args), 1e-4)

@@ -1,4 +1,4 @@
-"""The two halves of `make gpu-check`, with the CPU standing in for the card."""
+"""The parts of `make gpu-check`, with the CPU standing in for the card."""
 
 import json
 import os
@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from benchmarks import command, gpu, measure
+from benchmarks import command, gpu, measure, offload
 from benchmarks.census import census
 from tests.on_device import Recorder
 
@@ -22,7 +22,7 @@ def run(tmp_path, monkeypatch):
     def here(function, *args, deadline=None):
         return function(*args)
 
-    for module in (command, gpu):
+    for module in (command, gpu, offload):
         monkeypatch.setattr(module, "in_fresh_process", here)
     monkeypatch.setattr(measure, "SAMPLE_SECONDS", 1e-9)
     monkeypatch.setattr(gpu.JaxTrainer, "peak_bytes", lambda self: 3 * 2**20)
@@ -47,6 +47,23 @@ def test_a_device_that_is_here_is_timed_and_its_numbers_compared(run):
     ratio = rows["anfgrad"]["kernels"] / rows["jit"]["kernels"]
     assert targets["lstm: anfgrad / jit, kernels"]["measured"] == ratio
     assert targets["lstm: budgeted, error in the third loss"]["met"]
+
+
+def test_offloading_is_timed_beside_the_plain_step_and_the_transfers_alone(run, tmp_path):
+    sizes = "layers=4 width=64 heads=2 kv_heads=1 hidden=128 length=8 batch=2 vocab=256"
+    sets = [word for size in sizes.split() for word in ("--set", size)]
+    offload.main(["--target", "cpu", "--rounds", "1", *sets, "--json", str(tmp_path / "gpu.json")])
+    plain, ours = run.saved()["llama_1b on cpu"]
+    assert ours["planned peak MiB"] < 0.5 * plain["planned peak MiB"]
+    assert ours["transfers alone ms"] > 0 and ours["host GiB"] > plain["host GiB"] == 0
+    assert [row["met"] for row in run.saved()["targets"]] == [True]
+    timed = {
+        "step ms": 120,
+        "transfers alone ms": 80,
+        "measured peak MiB": 2 * ours["planned peak MiB"],
+    }
+    _, peak, overlap = offload.targets(plain | {"step ms": 100}, ours | timed, is_cpu=False)
+    assert (peak["met"], overlap["measured"]) == (False, 0.75)
 
 
 def test_rows_are_saved_as_they_come_and_one_failure_does_not_stop_the_rest(run, monkeypatch):

@@ -2,6 +2,7 @@
 
 from anfgrad.backend_xla.absent import target_devices
 from anfgrad.compiled import compile
+from anfgrad.exemption import never_convert
 from anfgrad.gradients import grad, value_and_grad, vjp
 from anfgrad.ir.errors import CompileError, MemoryBudgetError
 from anfgrad.marks import cell, no_recompute, recompute
@@ -24,6 +25,7 @@ __all__ = [
     "cell",
     "compile",
     "grad",
+    "never_convert",
     "no_recompute",
     "print",
     "recompute",

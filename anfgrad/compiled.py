@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import functools
-from collections.abc import Callable, Hashable
-from typing import Any, overload
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, cast, overload
 
 import jax
 
-from anfgrad.backend_xla.executables import ExecutableCache
 from anfgrad.compiler.options import Options
+from anfgrad.compiler.own_step import for_shapes_only
+from anfgrad.dispatch.ahead_of_time import Compiled, Lowered, OneTrace, shapes_of
+from anfgrad.dispatch.sharing import shared_traces, traces_of_a_kind
 from anfgrad.dispatch.specialisation import Specialisation
 from anfgrad.dispatch.traces import Trace, Traces
 from anfgrad.ir import progress
-from anfgrad.ir.errors import refuse
+from anfgrad.ir.errors import CompileError, refuse
 from anfgrad.ir.jax_compat import is_tracing
 from anfgrad.padding import Padder
 from anfgrad.report import Report
@@ -24,7 +27,7 @@ from anfgrad.runtime.state import uninterrupted
 from anfgrad.tracer.functions import name_of
 from anfgrad.tracer.locks import STATE_LOCK, Claim
 from anfgrad.tracer.nnx.cache import SnapshotCache
-from anfgrad.tracer.nnx.calls import Outcome, finish, holds_objects, with_owner
+from anfgrad.tracer.nnx.calls import OWNER, Outcome, finish, holds_objects, with_owner
 from anfgrad.tracer.parameter import Parameter
 from anfgrad.tracer.signature import Arguments, ArgumentSet
 
@@ -44,6 +47,9 @@ def compile(fn: Callable[..., Any] | None = None, **options: Any) -> Any:
         interpret: Run the optimised graph one primitive at a time.
         find_nans: Interpret the step, and name the operation that made a NaN in its results.
         pad: An `ag.Pad` or a list of them, for axes whose length varies between calls.
+        convert: With False, Python's control flow is traced as under `jax.jit`. No source is read.
+        max_compilations: One more than this raises `CompileError`, with what changed.
+        inline, keep_unused: Accepted as for `jax.jit`, with no effect.
         parallel: An `ag.Parallel`, to distribute the step over a mesh of devices.
         target: The name of a device to plan and compile for, such as "h100". `explain` needs no
             such device, and a call does. By default it is the device that the arguments are on.
@@ -52,12 +58,20 @@ def compile(fn: Callable[..., Any] | None = None, **options: Any) -> Any:
             memory. What it offloads comes back there, and stays there between calls.
     """
     parsed = Options.from_keywords(options)
-    kind = PaddedFunction if parsed.pad else CompiledFunction
-    return functools.partial(kind, options=parsed) if fn is None else kind(fn, parsed)
+    return functools.partial(_wrapped, options=parsed) if fn is None else _wrapped(fn, parsed)
+
+
+def _wrapped(fn: Callable[..., Any], options: Options) -> CompiledFunction:
+    if options.pad:
+        return PaddedFunction(fn, options)
+    traces = traces_of_a_kind(fn, options)
+    return CompiledModule(fn, options, traces) if traces else CompiledFunction(fn, options)
 
 
 class CompiledFunction:
-    def __init__(self, fn: Callable[..., Any], options: Options) -> None:
+    def __init__(
+        self, fn: Callable[..., Any], options: Options, traces: Traces | None = None
+    ) -> None:
         if not callable(fn):
             cause = f"ag.compile takes a function, not a {type(fn).__name__}."
             refuse(cause, "Pass its options by name.")
@@ -69,10 +83,7 @@ class CompiledFunction:
         if options.parallel is not None:
             self._split = MeshArguments.splitter(fn, self._static, options.parallel)
         self._donated = ArgumentSet(fn, options.donate_argnums, options.donate_argnames, "donated")
-        self._executables = ExecutableCache()
-        self._traces = Traces(
-            fn, moves_arguments=options.parallel is not None or options.in_shardings is not None
-        )
+        self._traces = traces or shared_traces(fn, options)
         self._last: tuple[Hashable, Trace | None] = (None, None)  # The latest key, and its trace.
         self._snapshots = SnapshotCache()
         self._takes_objects = False  # Whether any call has brought Flax NNX objects.
@@ -104,14 +115,53 @@ class CompiledFunction:
             arguments, _ = self._arguments(args, kwargs)
             return self._find(arguments).specialisation.report(arguments)
 
+    def lower(self, *args: Any, **kwargs: Any) -> Lowered:
+        """Trace it for these arguments or `ShapeDtypeStruct`s, as `jax.jit(...).lower` does."""
+        arguments, _ = self._arguments(args, kwargs)
+        trace = self._find(arguments)
+        specialisation = trace.specialisation
+        execution = specialisation.execution(arguments)
+        out_info = specialisation.like_result(shapes_of(specialisation.result_types))
+
+        def compile(compiler_options: Mapping[str, Any] | None) -> Compiled:
+            if compiler_options:
+                merged = {**(self.options.compiler_options or {}), **compiler_options}
+                other = _wrapped(
+                    self.fn, dataclasses.replace(self.options, compiler_options=merged)
+                )
+                return other.lower(*args, **kwargs).compile()
+            with progress.compiling(name_of(self.fn)):
+                inputs, outputs = execution.edge_shardings()
+            frozen = copy.copy(self)
+            frozen._traces = cast(Traces, OneTrace(self.fn, trace, arguments))
+            call = functools.partial(_with_static, frozen, *self._static.chosen(args, kwargs))
+            results = specialisation.like_result(outputs)
+            return Compiled(call, execution, out_info, arguments.without_static(inputs), results)
+
+        return Lowered(execution, out_info, compile)
+
+    def eval_shape(self, *args: Any, **kwargs: Any) -> Any:
+        """The shapes of its results. Nothing is compiled or run."""
+        return self.lower(*args, **kwargs).out_info
+
+    def clear_cache(self) -> None:
+        """Forget every trace, here and in the wrappers that share them."""
+        self._traces.clear()
+        self._last = None, None
+
+    def __copy__(self) -> CompiledFunction:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _last=(None, None), _snapshots=SnapshotCache())
+        return twin
+
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else BoundFunction(self, instance)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.fn, self.options)
+        return _wrapped, (self.fn, self.options)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> CompiledFunction:
-        return type(self)(copy.deepcopy(self.fn, memo), self.options)  # Devices cannot be copied.
+        return _wrapped(copy.deepcopy(self.fn, memo), self.options)  # Devices cannot be copied.
 
     def _is_known(self, key: Hashable) -> bool:
         try:
@@ -122,7 +172,8 @@ class CompiledFunction:
     def _call_slowly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The slow path: within a trace, with NNX objects, or at a new signature."""
         if is_tracing():
-            self._check_can_be_inlined()
+            if option := self.options.needing_its_own_step:
+                return for_shapes_only(option, functools.partial(self._unplanned, args, kwargs))
             arguments, objects = self._arguments(args, kwargs)
             return finish(self._call_in_trace(arguments), objects)
         if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
@@ -173,6 +224,7 @@ class CompiledFunction:
     def _prepared(self, arguments: Arguments) -> Specialisation:
         trace = self._find(arguments)
         if not trace.is_prepared:
+            self._traces.count_compilation(trace)
             with progress.compiling(name_of(self.fn)):
                 trace.specialisation.prepare(arguments)
             trace.is_prepared, trace.replaced = True, []
@@ -191,31 +243,43 @@ class CompiledFunction:
     def _cached(
         self, key: Hashable, arguments: Arguments, as_themselves: tuple[Parameter | None, ...]
     ) -> Trace:
+        traces = self._traces
+
         def specialise() -> Specialisation:
             return Specialisation(
-                self.fn, self.options, arguments, self._donated, as_themselves, self._executables
+                traces.fn, self.options, arguments, self._donated, as_themselves, traces.executables
             )
 
-        return self._traces.find(key, arguments, specialise)
+        return traces.find(key, arguments, specialise)
 
     def _call_in_trace(self, arguments: Arguments) -> Any:
         themselves = tuple(arguments.parameters)
         trace = self._cached((arguments.key, themselves), arguments, themselves)
         return trace.specialisation.call(arguments)
 
-    def _check_can_be_inlined(self) -> None:
-        asked = {
-            "a memory budget": self.options.memory_budget,
-            "`parallel=`": self.options.parallel,
-            "`target=`": self.options.target,
-            "`offload=True`": self.options.offload or None,
-        }
-        if option := next((name for name, value in asked.items() if value is not None), None):
-            refuse(
-                f"a function with {option} is called inside another transform, where it is not a "
-                "step of its own.",
-                "Put the option on the outermost ag.compile, and use ag.grad within it.",
-            )
+    def _unplanned(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        parallel, plain = (
+            self.options.parallel,
+            CompiledFunction(self.fn, self.options.for_shapes()),
+        )
+        if parallel is None:
+            return plain(*args, **kwargs)
+        with jax.sharding.use_abstract_mesh(parallel.auto_mesh.abstract_mesh):
+            return plain(*args, **kwargs)
+
+
+def _with_static(
+    function: CompiledFunction,
+    by_position: dict[int, Any],
+    by_name: dict[str, Any],
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    given = list(args)
+    for position, value in by_position.items():
+        given.insert(position, value)
+    return function(*given, **{**by_name, **kwargs})
 
 
 class PaddedFunction(CompiledFunction):
@@ -230,6 +294,38 @@ class PaddedFunction(CompiledFunction):
     def explain(self, *args: Any, **kwargs: Any) -> Report:
         padded, keywords, _ = self._padder.pad(args, kwargs)
         return super().explain(*padded, **keywords)
+
+    def lower(self, *args: Any, **kwargs: Any) -> Lowered:
+        padded, keywords, _ = self._padder.pad(args, kwargs)
+        return super().lower(*padded, **keywords)
+
+    def eval_shape(self, *args: Any, **kwargs: Any) -> Any:
+        return jax.eval_shape(functools.partial(self, **kwargs), *args)
+
+
+class CompiledModule(CompiledFunction):
+    """An Equinox module is passed as an argument, so that its updates share one trace."""
+
+    def __init__(self, fn: Callable[..., Any], options: Options, traces: Traces) -> None:
+        super().__init__(fn, options, traces)
+        split = self._split
+        self._split = lambda args, kwargs: split(args, {**kwargs, OWNER: fn})
+        self._as_constants: CompiledFunction | None = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._as_constants is None:
+            try:
+                return super().__call__(*args, **kwargs)
+            except (jax.errors.JAXTypeError, jax.errors.JAXIndexError, CompileError):
+                if (
+                    self._last[1]
+                    or isinstance(self._traces, OneTrace)
+                    or self.options.max_compilations
+                ):
+                    raise
+            # Its code may need the values of its arrays, as for a shape.
+            self._as_constants = CompiledFunction(self.fn, self.options)
+        return self._as_constants(*args, **kwargs)
 
 
 def _same(a: Hashable, b: Hashable) -> bool:
@@ -250,3 +346,10 @@ class BoundFunction:
 
     def explain(self, *args: Any, **kwargs: Any) -> Report:
         return self._function.explain(self._instance, *args, **kwargs)
+
+    def lower(self, *args: Any, **kwargs: Any) -> Lowered:
+        """What it compiles to takes the instance too, as under `jax.jit`."""
+        return self._function.lower(self._instance, *args, **kwargs)
+
+    def eval_shape(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function.eval_shape(self._instance, *args, **kwargs)

@@ -39,6 +39,7 @@ def build_schedule(
             target,
             is_sharded=placement.is_sharded(part),
             is_absent=absent,
+            step=step.name,
         )
 
     executables = iter(cache.compile(list(map(spec, _launched(parts)))))

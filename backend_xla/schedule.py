@@ -208,6 +208,15 @@ class Schedule:
     @functools.cached_property
     def bytes_on_one_device(self) -> dict[Atom, int]:
         """Of each value that passes between launches."""
+        return {x: shard_bytes(x, found) for x, found in self.shardings.items()}
+
+    @property
+    def left_on_host(self) -> set[Atom]:
+        return set()
+
+    @functools.cached_property
+    def shardings(self) -> dict[Atom, Sharding | None]:
+        """Of those values while they are on the device, as far as the executables say."""
         place: dict[Atom, Sharding | None] = dict.fromkeys((*self.params, *self.constants))
         for step in self.steps:
             atoms = step.part.inputs + step.part.outputs
@@ -218,7 +227,7 @@ class Schedule:
                 executable = step.executable.compiled
                 shardings = (*executable.input_shardings[0], *executable.output_shardings)
                 place.update(zip(atoms, shardings, strict=False))
-        return {x: shard_bytes(x, found or self._place.get(x)) for x, found in place.items()}
+        return {x: found or self._place.get(x) for x, found in place.items()}
 
     def bytes_at_each_step(self) -> list[int]:
         """The bytes that are live on one device while each step runs, by XLA's own analysis."""

@@ -57,13 +57,13 @@ _OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD_FOLDER = sysconfig.get_path("stdlib")
 # These are written for tracing already, so they are not converted, and no error names their lines.
 # fmt: off
-LIBRARIES = frozenset([
+LIBRARIES = {
     "anfgrad", "chex", "diffrax", "einops", "equinox", "flax", "jax", "jaxlib", "jaxtyping",
     "keras", "lineax", "ml_dtypes", "numpy", "optax", "optimistix", "orbax", "scipy",
     # These never compute with tracers.
     "IPython", "_pytest", "absl", "beartype", "matplotlib", "pandas", "pytest", "torch", "tqdm",
     "treescope", "typeguard", "typing_extensions",
-])
+}
 # fmt: on
 
 source_info_util.register_exclusion(_OUR_FOLDER)
@@ -85,6 +85,12 @@ def library_of(module: str | None) -> str | None:
         if file is None or file.startswith(_STANDARD_FOLDER):
             return "python"
     return None
+
+
+def add_library(package: str) -> None:
+    LIBRARIES.add(package)
+    library_of.cache_clear()
+    is_users_file.cache_clear()
 
 
 def is_users_function(function: FunctionType) -> bool:
@@ -113,12 +119,13 @@ def _package_of(path: str) -> str | None:
     folders = path.split(os.sep)
     for installed in ("site-packages", "dist-packages"):
         if installed in folders:
-            return folders[folders.index(installed) + 1]
+            return folders[folders.index(installed) + 1].removesuffix(".py")
     if path.startswith((_STANDARD_FOLDER, "<frozen")):
         return "builtins"  # Any module of the standard library will do.
-    for name in LIBRARIES:  # An editable install may be anywhere.
-        roots = getattr(sys.modules.get(name), "__path__", ())
-        if any(path.startswith(root + os.sep) for root in roots):
+    for name in tuple(LIBRARIES):  # An editable install may be anywhere.
+        module = sys.modules.get(name)
+        roots, file = getattr(module, "__path__", ()), getattr(module, "__file__", None)
+        if path == file or any(path.startswith(root + os.sep) for root in roots):
             return name
     return None
 

@@ -15,6 +15,8 @@ if version("jaxlib").startswith("0.10."):  # Its older code generator takes half
 import jax
 import pytest
 
+from anfgrad.dispatch.sharing import stop_sharing
+
 jax.config.update("jax_num_cpu_devices", 8)
 
 
@@ -32,3 +34,8 @@ def collector_skips_what_earlier_modules_left():
     """JAX's caches grow to millions of objects, and each full collection would walk them all."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def each_test_compiles_for_itself():
+    stop_sharing()

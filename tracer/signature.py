@@ -59,6 +59,13 @@ class ArgumentSet:
     def has_position(self, i: int, count: int) -> bool:
         return i in self.numbers or i - count in self.numbers
 
+    def chosen(
+        self, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> tuple[dict[int, Any], dict[str, Any]]:
+        """Those of a call, by position and by name."""
+        by_position = {i: x for i, x in enumerate(args) if self.has_position(i, len(args))}
+        return by_position, {name: x for name, x in kwargs.items() if name in self.names}
+
 
 class StaticArgument:
     """Makes a static argument one leaf, whatever it holds."""
@@ -175,6 +182,21 @@ class Arguments:
         items, holes = iter(for_each_array), self.holes or [True] * len(self.leaves)
         args = self.structure.children()[0]
         return args.unflatten([next(items) if hole else None for hole in holes[: args.num_leaves]])
+
+    def without_static(self, for_each_array: Sequence[Any]) -> tuple[Any, Any]:
+        """`(args, kwargs)` with these for their arrays, less those that are listed as static."""
+        items, holes = iter(for_each_array), self.holes or [True] * len(self.leaves)
+        leaves = (
+            next(items) if hole else x if isinstance(x, StaticArgument) else None
+            for x, hole in zip(self.leaves, holes, strict=True)
+        )
+        args, kwargs = self.structure.unflatten(leaves)
+        named = {
+            k: x
+            for k, x in kwargs.items()
+            if k.isidentifier() and not isinstance(x, StaticArgument)
+        }
+        return tuple(x for x in args if not isinstance(x, StaticArgument)), named
 
     def broadcast_prefix(self, in_shardings: Any) -> list[Any]:
         """For each of `arrays`, its entry in a tree prefix of the arguments that are not static."""

@@ -15,10 +15,11 @@ from anfgrad.parallel import Parallel
 _INSTEAD = {
     "device": "Place the arguments with jax.device_put, or call under jax.default_device.",
     "backend": "Place the arguments with jax.device_put, or call under jax.default_device.",
-    "keep_unused": "Leave it out: unused arguments are never sent to the device.",
-    "inline": "Leave it out: nested calls are always inlined, unless they are an ag.cell.",
     "abstracted_axes": "Leave it out: each shape gets its own compilation.",
 }
+
+# Unused arguments are never sent to a device, and a nested call is inlined unless it is a cell.
+_IGNORED = ("inline", "keep_unused")
 
 
 @dataclass(frozen=True)
@@ -38,10 +39,13 @@ class Options:
     target: Target | None = None
     fuse: bool = True
     offload: bool = False
+    convert: bool = True
+    max_compilations: int | None = None
 
     @classmethod
     def from_keywords(cls, keywords: dict[str, Any]) -> Self:
         known = [field.name for field in dataclasses.fields(cls)]
+        keywords = {name: value for name, value in keywords.items() if name not in _IGNORED}
         for unknown in keywords.keys() - set(known):
             step = _INSTEAD.get(unknown, f"Its options are {', '.join(known)}.")
             refuse(f"ag.compile has no option `{unknown}`.", step)
@@ -55,12 +59,30 @@ class Options:
         if not isinstance(options.parallel, Parallel | None):
             step = "Give it as parallel=ag.Parallel(mesh, strategy, batch_argnums=...)."
             refuse(f"`parallel` is {options.parallel!r}.", step)
+        if (most := options.max_compilations) is not None and (type(most) is not int or most < 1):
+            refuse(f"`max_compilations` is {most!r}.", "Give a count of at least 1, or None.")
         # The interpreter runs one primitive at a time, wherever its operands are.
         return dataclasses.replace(options, parallel=None) if options.is_interpreted else options
 
     @property
     def is_interpreted(self) -> bool:
         return self.interpret or self.find_nans
+
+    @property
+    def needing_its_own_step(self) -> str | None:
+        """An option that means nothing within another transform."""
+        asked = {
+            "a memory budget": self.memory_budget,
+            "`parallel=`": self.parallel,
+            "`target=`": self.target,
+            "`offload=True`": self.offload,
+        }
+        return next((name for name, value in asked.items() if value), None)
+
+    def for_shapes(self) -> Self:
+        """Those that a result's shapes depend on."""
+        static = self.static_argnums, self.static_argnames
+        return type(self)(None, *static, convert=self.convert)
 
     def for_any_arguments(self) -> Self:
         """Those that still hold for a loop of this step over stacked batches."""
@@ -73,4 +95,5 @@ class Options:
             target=self.target,
             fuse=self.fuse,
             offload=self.offload,
+            convert=self.convert,
         )

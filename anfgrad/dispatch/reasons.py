@@ -121,11 +121,14 @@ def of_locations(broken: Sequence[Location]) -> list[Change]:
     ]
 
 
+def summary(changes: Sequence[Change]) -> str:
+    more = [f"and {len(changes) - _MOST_SHOWN} more"] if len(changes) > _MOST_SHOWN else []
+    return "; ".join([*(change.text for change in changes[:_MOST_SHOWN]), *more])
+
+
 def log(name: str, count: int, changes: Sequence[Change]) -> None:
     """Log the `count`th recompilation, and warn each time that the count has doubled."""
-    reason = "; ".join(change.text for change in changes[:_MOST_SHOWN])
-    if len(changes) > _MOST_SHOWN:
-        reason += f"; and {len(changes) - _MOST_SHOWN} more"
+    reason = summary(changes)
     logger.info("%s: compiling %s again: %s.", here(), name, reason)
     if count >= PILED_UP and count.bit_count() == 1:
         message = "%s: %s has been compiled again %d times, this time because %s. %s"

@@ -24,7 +24,7 @@ from anfgrad.ir.graph import Graph
 from anfgrad.ir.importer import constrain
 from anfgrad.ir.jax_compat import is_tracing
 from anfgrad.ir.settings import settings
-from anfgrad.ir.types import TOKEN
+from anfgrad.ir.types import TOKEN, Type
 from anfgrad.passes.parallel.sharding_plan import read_spec
 from anfgrad.report import Report
 from anfgrad.runtime.execution import Execution
@@ -127,7 +127,7 @@ class Specialisation:
         """Compile, if that is still to do."""
         if self.holds_tracers or any(isinstance(x, jax.core.Tracer) for x in arguments.arrays):
             raise leaked_tracer()
-        self._execution(arguments, self._touched(arguments)).prepare(arguments)
+        self.execution(arguments).prepare(arguments)
 
     def report(self, arguments: Arguments) -> Report:
         touched = self._touched(arguments)
@@ -141,6 +141,19 @@ class Specialisation:
             arguments.like_positional(execution.in_shardings(arguments)),
             lambda: execution.compile(None),
         )
+
+    def execution(self, arguments: Arguments) -> Execution:
+        return self._execution(arguments, self._touched(arguments))
+
+    def like_result(self, leaves: Sequence[Any]) -> Any:
+        """The function's result, with these for its arrays. Changes to NNX objects are left out."""
+        result = self._closed.result.fill(leaves)
+        return result.result if type(result) is Outcome else result
+
+    @property
+    def result_types(self) -> list[Type]:
+        types = self._closed.graph.output_types[len(self._closed.written) :]
+        return [type for type in types if type is not TOKEN]
 
     def _names(self, arguments: Arguments) -> list[str]:
         return arguments.of_arrays(arguments.names(self._fn))
@@ -199,7 +212,7 @@ class Specialisation:
             ],
             result_types=[
                 *(parameter.type for parameter in closed.written),
-                *(t for t in closed.graph.output_types[len(written) :] if t is not TOKEN),
+                *self.result_types,
             ],
             out_shardings=[
                 *[None] * len(written),

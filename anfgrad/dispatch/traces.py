@@ -5,7 +5,7 @@ import itertools
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from types import MethodType
@@ -14,11 +14,15 @@ from typing import Any
 import jax
 from jax.tree_util import PyTreeDef
 
+from anfgrad.backend_xla.executables import ExecutableCache
+from anfgrad.compiler.options import Options
 from anfgrad.dispatch import reasons
 from anfgrad.dispatch.specialisation import Specialisation
 from anfgrad.ir import progress
+from anfgrad.ir.errors import refuse
 from anfgrad.ir.jax_compat import is_tracing
 from anfgrad.ir.source import library_of
+from anfgrad.tracer.context import converting
 from anfgrad.tracer.control_flow.runtime import converter
 from anfgrad.tracer.functions import name_of
 from anfgrad.tracer.guards import reads
@@ -73,7 +77,9 @@ class Trace:
     # guard watches those very objects, so a later call's own must still be equal to them.
     structure: PyTreeDef | None = None
     described: list[tuple[int, Any]] | None = None  # Likewise such static leaves, by position.
+    changes: Sequence[reasons.Change] = ()  # Since the traces before it.
     is_prepared: bool = False
+    is_cleared: bool = False  # Other wrappers of its function may still hold it.
 
     def suits(self, arguments: Arguments) -> bool:
         """Whether it is still good, for a call of its signature."""
@@ -84,22 +90,44 @@ class Trace:
                 self.described is None
                 or all(arguments.described[i] == d for i, d in self.described)
             )
-            and not self.specialisation.holds_tracers
+            and not (self.is_cleared or self.specialisation.holds_tracers)
         )
 
 
 class Traces:
-    def __init__(self, fn: Callable[..., Any], *, moves_arguments: bool) -> None:
-        self._fn, self._moves_arguments = fn, moves_arguments
+    def __init__(self, fn: Callable[..., Any], options: Options) -> None:
+        self.fn, self._options, self.executables = fn, options, ExecutableCache()
+        self._moves_arguments = options.parallel is not None or options.in_shardings is not None
         self._lock = threading.RLock()  # For the cache. It is never held while tracing.
         self._turn = threading.RLock()  # Keeps two threads from making the same trace.
         self._cache: OrderedDict[Hashable, list[Trace]] = OrderedDict()
         # A restored checkpoint commits some arrays, and the next step the rest. Both share a trace.
         self._settled: weakref.WeakValueDictionary[Hashable, Trace] = weakref.WeakValueDictionary()
-        self._recompilations = 0
+        self._recompilations = self._compilations = 0
 
     def __contains__(self, key: Hashable) -> bool:
         return key in self._cache
+
+    def clear(self) -> None:
+        with self._lock:
+            for trace in itertools.chain(*dict.values(self._cache)):
+                trace.is_cleared = True
+            self._cache.clear()
+            self._settled.clear()
+            self.executables = ExecutableCache()
+            self._recompilations = self._compilations = 0
+        _epoch.current(is_stale=True)
+
+    def count_compilation(self, trace: Trace) -> None:
+        """Before a call first runs it."""
+        if self._compilations == (most := self._options.max_compilations):
+            changes = trace.changes or [reasons.Change("its signature is new", "")]
+            refuse(
+                f"`{name_of(self.fn)}` would be compiled again, past max_compilations={most}: "
+                f"{reasons.summary(changes)}.",
+                changes[0].advice or "Raise max_compilations.",
+            )
+        self._compilations += 1
 
     def find(
         self, key: Hashable, arguments: Arguments, specialise: Callable[[], Specialisation]
@@ -117,7 +145,7 @@ class Traces:
         if outer := reads.active.reads:
             if found.guard:
                 outer.include(found.guard)
-            for owner in with_owner(self._fn, {}).values():  # The guard leaves out what is copied.
+            for owner in with_owner(self.fn, {}).values():  # The guard leaves out what is copied.
                 outer.use(owner)
         return found
 
@@ -127,7 +155,7 @@ class Traces:
             try:
                 variants = self._cache.get(key, [])
             except TypeError:
-                arguments.check_hashable(self._fn)
+                arguments.check_hashable(self.fn)
                 raise
         found = next((t for t in variants if t.suits(arguments)), None)
         if found is not None:
@@ -145,7 +173,8 @@ class Traces:
         settled = arguments.settled_key() if may_share else None
         trace = self._settled.get(settled)
         if trace is None or not trace.suits(arguments):
-            trace = self._trace(arguments, specialise, stale)
+            with converting(self._options.convert):
+                trace = self._trace(arguments, specialise, stale)
             if settled is not None:
                 self._settled[settled] = trace
         return trace
@@ -162,21 +191,22 @@ class Traces:
     def _trace(
         self, arguments: Arguments, specialise: Callable[[], Specialisation], stale: list[Trace]
     ) -> Trace:
-        arguments.check_hashable(self._fn)
+        arguments.check_hashable(self.fn)
         signature, fields = reasons.Signature(arguments), arguments.static_fields()
+        changes = []
         if self._cache and not is_tracing():  # Within another trace, nothing is compiled.
             self._recompilations += 1
             changes = self._changes(arguments, signature, stale)
-            reasons.log(name_of(self._fn), self._recompilations, changes)
-        with progress.compiling(name_of(self._fn)), reads.recording(converter) as recorded:
+            reasons.log(name_of(self.fn), self._recompilations, changes)
+        with progress.compiling(name_of(self.fn)), reads.recording(converter) as recorded:
             progress.note("tracing")
             self._record_inputs(
-                recorded, reasons.static_leaves(self._fn, arguments, signature), fields
+                recorded, reasons.static_leaves(self.fn, arguments, signature), fields
             )
             with _epoch.current(is_stale=bool(stale)):
                 specialisation = specialise()
         if not is_tracing():
-            reasons.warn_of_leaks(name_of(self._fn), recorded.record.leaks())
+            reasons.warn_of_leaks(name_of(self.fn), recorded.record.leaks())
         if guard := recorded.guard():
             _epoch.watch(guard)
         replaced = [trace for trace in stale if trace.is_prepared]
@@ -186,16 +216,18 @@ class Traces:
             for i, leaf in enumerate(signature.leaves)
             if leaf.type is None and may_become_unequal(leaf.detail)
         ]
-        return Trace(specialisation, guard, signature, replaced, structure, described or None)
+        return Trace(
+            specialisation, guard, signature, replaced, structure, described or None, changes
+        )
 
     def _record_inputs(
         self, recorded: reads.Reads, leaves: list[tuple[Any, str]], fields: list[Any]
     ) -> None:
         """The trace gets the function and the static parts of its arguments as they are."""
-        fn = self._fn
+        fn = self.fn
         if with_owner(fn, {}):  # It gets a copy of an NNX module, as of any other argument.
             fn = fn.__func__ if isinstance(fn, MethodType) else type(fn).__call__
-        recorded.add(fn, name_of(self._fn))
+        recorded.add(fn, name_of(self.fn))
         recorded.called(fn)
         for leaf, name in leaves:
             recorded.add(leaf, name)
@@ -215,7 +247,7 @@ class Traces:
             is_same = trace.described and all(d in arguments.described for _, d in trace.described)
             if is_same and trace.guard and (broken := trace.guard.broken()):
                 return reasons.of_locations(broken)
-        return reasons.of_arguments(self._fn, arguments, signature, [t.signature for t in earlier])
+        return reasons.of_arguments(self.fn, arguments, signature, [t.signature for t in earlier])
 
 
 def _may_change_in_place(field: Any) -> bool:

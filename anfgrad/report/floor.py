@@ -10,11 +10,11 @@ from anfgrad.ir import ops
 from anfgrad.ir.analysis.cost import total_bytes
 from anfgrad.ir.analysis.fusion import is_fused
 from anfgrad.ir.analysis.memory import MemoryModel, live_bytes
+from anfgrad.ir.analysis.titles import line_of
 from anfgrad.ir.graph import Atom, Graph, Node
 from anfgrad.ir.source import Phase
 from anfgrad.ir.types import Type, nbytes
 from anfgrad.passes.chunk.slicing import sliceable_flows
-from anfgrad.report.launches import line_of
 from anfgrad.report.live import live_at
 from anfgrad.report.makers import Maker, Makers, line_near
 from anfgrad.report.residuals import Residuals

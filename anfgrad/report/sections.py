@@ -13,16 +13,15 @@ from anfgrad.compiler.budget import show_bytes
 from anfgrad.compiler.program import Program
 from anfgrad.compiler.stages import Stage
 from anfgrad.ir import ops
+from anfgrad.ir.analysis.titles import line_of, title_of
 from anfgrad.ir.graph import Graph
 from anfgrad.ir.source import where
 from anfgrad.ir.types import nbytes, show
 from anfgrad.report.launches import (
     folded,
     launch_spans,
-    line_of,
     loops_of,
     shared_graphs,
-    title_of,
     with_singles_joined,
 )
 from anfgrad.report.makers import Makers

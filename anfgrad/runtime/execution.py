@@ -1,5 +1,6 @@
 """A trace, compiled for one placement of its inputs, and how a call's arrays reach the program."""
 
+import contextlib
 import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -7,7 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Sharding
+from jax.sharding import Sharding, SingleDeviceSharding
 
 from anfgrad.backend_xla.absent import is_absent
 from anfgrad.backend_xla.boundary import Boundary
@@ -24,7 +25,15 @@ from anfgrad.ir.carrier import with_tokens, without_tokens
 from anfgrad.ir.errors import refuse
 from anfgrad.ir.evaluator import Interpreter, with_weak_type
 from anfgrad.ir.graph import Graph
-from anfgrad.ir.memory_spaces import DEVICE, copied, in_space, is_host_array, is_on_host, on_device
+from anfgrad.ir.memory_spaces import (
+    DEVICE,
+    HOST,
+    copied,
+    in_space,
+    is_host_array,
+    is_on_host,
+    on_device,
+)
 from anfgrad.ir.types import is_array, is_ref
 from anfgrad.report.advice import with_budget_advice
 from anfgrad.report.nan_hunt import hunt_nans
@@ -99,6 +108,22 @@ class Execution:
             if self._program is None:
                 self._program = self.compile(self.options.memory_budget)
             return self._program
+
+    def on_its_mesh(self) -> contextlib.AbstractContextManager[Any]:
+        mesh = self.boundary.mesh
+        return contextlib.nullcontext() if mesh is None else jax.set_mesh(mesh)
+
+    def edge_shardings(self) -> tuple[list[Sharding], list[Sharding]]:
+        """Of the arguments and of the results, with none left open."""
+        schedule, default = self.program.schedule, SingleDeviceSharding(self.boundary.device())
+        places = zip(schedule.params, schedule.in_shardings, strict=True)
+        inputs = [asked or schedule.shardings[x] or default for x, asked in places]
+        results = [
+            (schedule.shardings[y] or default, y in schedule.left_on_host)
+            for y in schedule.graph.outputs
+        ]
+        outputs = [in_space(s, HOST) if is_sent else s for s, is_sent in results]
+        return inputs[len(self._held) :], outputs[len(self.closed.written) :]
 
     def in_shardings(self, arguments: Arguments) -> Sequence[Sharding | None]:
         return self.program.schedule.in_shardings[len(self._held) :]

@@ -89,7 +89,7 @@ class MeshExecution(Execution):
         return True
 
     def _search(self, budget: Budget) -> Program:
-        with jax.set_mesh(self._parallel.auto_mesh):
+        with self.on_its_mesh():
             return compile_on_mesh(
                 self.closed.graph,
                 self.boundary,
@@ -122,7 +122,7 @@ class MeshExecution(Execution):
             if getattr(x, "sharding", None) != sharding:
                 type, axis = arguments.types[i], arguments.batch_axes[i]
                 arrays[i] = placed_on_mesh(x, type, sharding, axis, self._kept[count + i])
-        with jax.set_mesh(self._parallel.auto_mesh):
+        with self.on_its_mesh():
             results = self.launch(arrays, touched)
         return results if mesh is self._parallel.auto_mesh else relabelled(results, mesh)
 

@@ -56,6 +56,10 @@ class OffloadingSchedule(Schedule):
         waits = sum(not sent.isdisjoint(moves.released) for moves in self.transfers.moves)
         return super().host_waits + waits
 
+    @property
+    def left_on_host(self) -> set[Atom]:
+        return self.transfers.leaving
+
     def away(self, step: int) -> set[Atom]:
         return self.transfers.away(step)
 

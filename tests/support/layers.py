@@ -12,14 +12,23 @@ from anfgrad.backend_xla import build
 from anfgrad.backend_xla.device import compiler_options
 from anfgrad.backend_xla.targets import H100, target_of
 from anfgrad.compiler import search
+from anfgrad.dispatch.sharing import stop_sharing
 from anfgrad.ir import ops
+
+
+@contextlib.contextmanager
+def _planning_for(target):
+    stop_sharing()
+    with mock.patch.object(search, "target_of", lambda _: target):
+        yield
+    stop_sharing()
 
 
 @contextlib.contextmanager
 def device(**traits):
     """Compile as if for a device with these costs."""
     target = dataclasses.replace(target_of(jax.devices()[0]), **traits)
-    with mock.patch.object(search, "target_of", lambda _: target):
+    with _planning_for(target):
         yield target
 
 
@@ -29,7 +38,7 @@ def accelerator(**traits):
     traits = {"attention_kernel": "xla"} | traits
     target, here = dataclasses.replace(H100, **traits), target_of(jax.devices()[0])
     with (
-        mock.patch.object(search, "target_of", lambda _: target),
+        _planning_for(target),
         mock.patch.object(build, "compiler_options", lambda _, *a: compiler_options(here, *a)),
     ):
         yield target

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
+from anfgrad.tracer.context import is_converting
 from anfgrad.tracer.control_flow import runtime
 from anfgrad.tracer.control_flow.diagnosis import NEEDS_A_VALUE, diagnose, diagnose_missing
 from anfgrad.tracer.control_flow.session import opened
@@ -17,6 +18,8 @@ def convert(function: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(function, updated=())
     def converted(*args: P.args, **kwargs: P.kwargs) -> R:
+        if not is_converting():
+            return function(*args, **kwargs)
         with opened() as session:
             for value in (function, *args, *kwargs.values()):
                 runtime.reach(value)

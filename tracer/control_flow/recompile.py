@@ -8,6 +8,7 @@ from collections.abc import Callable
 from types import CodeType, ModuleType
 from typing import Any
 
+from anfgrad.tracer.context import is_converting
 from anfgrad.tracer.control_flow import syntax
 from anfgrad.tracer.control_flow.definitions import (
     NoSourceError,
@@ -36,10 +37,10 @@ def converted_code(
 ) -> CodeType | None:
     """Code that calls `runtime`, for a function with this code and these globals.
 
-    None if the code is converted already, or cannot be.
+    None if the code is converted already, cannot be, or is not to be.
     """
     key = id(code)
-    if key in _already_converted or key in _refusals:
+    if key in _already_converted or key in _refusals or not is_converting():
         return None
     if key not in _converted:
         try:

@@ -8,6 +8,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.dtypes import float0
 from jax.tree_util import PyTreeDef
 
 from anfgrad.ad.kgraph import cotangent_type
@@ -21,8 +23,8 @@ from anfgrad.ir.evaluator import zeros
 from anfgrad.ir.graph import selected
 from anfgrad.ir.jax_compat import is_tracing
 from anfgrad.ir.source import here
-from anfgrad.ir.types import Type, is_differentiable, show
-from anfgrad.tracer.functions import name_of
+from anfgrad.ir.types import Type, is_differentiable, is_ref, show
+from anfgrad.tracer.functions import name_of, require_function
 from anfgrad.tracer.leaves import Template, is_array, traced_flags
 from anfgrad.tracer.nnx.calls import Originals, invoke, with_owner
 from anfgrad.tracer.nnx.selection import selections, substituted
@@ -32,15 +34,24 @@ ArgNums = Any  # A position or an `nnx.DiffState`, a sequence of those, or None.
 
 
 def grad(
-    fn: Callable[..., Any], argnums: ArgNums = 0, has_aux: bool = False, *, weights: Any = None
+    fn: Callable[..., Any] | None = None,
+    argnums: ArgNums = 0,
+    has_aux: bool = False,
+    holomorphic: bool = False,
+    allow_int: bool = False,
+    *,
+    weights: Any = None,
 ) -> Callable[..., Any]:
     """The gradient of a scalar function, by JAX's conventions and to any order.
 
-    Static and integer leaves get None. `weights` is a pytree of Parameters: with `argnums=None`
-    the result is their gradients; with both, `(argument gradients, weight gradients)`.
+    Static leaves get None, as do integer ones unless `allow_int` asks for JAX's `float0` zeros.
+    `weights` is a pytree of Parameters: with `argnums=None` the result is their gradients; with
+    both, `(argument gradients, weight gradients)`. Without `fn`, the result is a decorator.
     An NNX module gives an `nnx.State` of its Params, or of what an `nnx.DiffState` selects.
     """
-    with_value = value_and_grad(fn, argnums, has_aux, weights=weights)
+    if fn is None:
+        return lambda fn: grad(fn, argnums, has_aux, holomorphic, allow_int, weights=weights)
+    with_value = value_and_grad(fn, argnums, has_aux, holomorphic, allow_int, weights=weights)
 
     @functools.wraps(fn, updated=())
     def gradient(*args: Any, **kwargs: Any) -> Any:
@@ -51,9 +62,19 @@ def grad(
 
 
 def value_and_grad(
-    fn: Callable[..., Any], argnums: ArgNums = 0, has_aux: bool = False, *, weights: Any = None
+    fn: Callable[..., Any] | None = None,
+    argnums: ArgNums = 0,
+    has_aux: bool = False,
+    holomorphic: bool = False,
+    allow_int: bool = False,
+    *,
+    weights: Any = None,
 ) -> Callable[..., Any]:
     """As `grad`, but gives `(value, gradients)`, or `((value, aux), gradients)`."""
+    if fn is None:
+        options = argnums, has_aux, holomorphic, allow_int
+        return lambda fn: value_and_grad(fn, *options, weights=weights)
+    require_function(fn, "a gradient")
     if argnums is None and weights is None:
         refuse("there is nothing to differentiate.", "Give `argnums`, `weights`, or both.")
     is_single = isinstance(argnums, int) or hasattr(argnums, "argnum")
@@ -63,16 +84,18 @@ def value_and_grad(
 
     def split(result: Any) -> tuple[Any, Any]:
         value, aux = _with_aux(fn, result, has_aux)
-        return _scalar(fn, value), aux
+        return _scalar(fn, value, holomorphic), aux
 
     @functools.wraps(fn, updated=())
     def evaluate(*args: Any, **kwargs: Any) -> Any:
         positions = _positions(numbers, len(args))
         varied = selections([args[i] for i in positions], filters)
-        _require_differentiable(varied, positions)
+        _require_differentiable(varied, positions, allow_int)
         j = _Differentiation(fn, args, kwargs, dict(zip(positions, varied)), weights, split)
+        if holomorphic:
+            _require_complex(j.varied_types)
         value, aux, gradients, _ = j.run([zeros(j.seed_types[0]) + 1])
-        of_arguments, of_weights = j.trees(gradients)
+        of_arguments, of_weights = j.trees(gradients, allow_int)
         result = of_arguments[0] if is_single else of_arguments
         if weights is not None:
             result = of_weights if argnums is None else (result, of_weights)
@@ -89,7 +112,7 @@ def vjp(fn: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[A
         return jax.tree.map(_as_tracer, value), aux
 
     varied = selections(primals, [None] * len(primals))
-    _require_differentiable([varied], ["any argument"])
+    _require_differentiable([varied], ["any argument"], allow_int=False)
     j = _Differentiation(fn, primals, {}, dict(enumerate(varied)), None, split)
     value, aux, _, operands = j.run(None)
     structure: PyTreeDef = jax.tree.structure(value)
@@ -141,6 +164,7 @@ class _Differentiation:
 
         leaves, self.structure = jax.tree.flatten(tuple(varied.values()))
         self.holes = _differentiable_flags(leaves, self.structure)
+        self._discrete_types = _discrete_types(leaves, self.structure)
         template = Template(leaves, self.structure, self.holes)
         arrays = selected(leaves, self.holes)
         self.weights = weights
@@ -155,6 +179,10 @@ class _Differentiation:
             for k in rules
             for rule in filter(None, (k.forward, k.backward))
         )
+
+    @property
+    def varied_types(self) -> list[Type]:
+        return [self.op.graph.params[i].type for i in self.op.wrt]
 
     def _j_of(self, closed: Closed) -> ops.J:
         graph, captured = closed.lifted
@@ -195,18 +223,24 @@ class _Differentiation:
         )
         outputs = op.graph.output_types if op.gives_outputs else ()
         # The gradient by a Python float is weakly typed, as that is.
-        gradients = [op.graph.params[i].type.to_ct_aval() for i in op.wrt if op.gives_gradients]
+        gradients = [type.to_ct_aval() for type in self.varied_types if op.gives_gradients]
         inputs = [*operands, *(seeds or ())]
         if not is_tracing() and any(isinstance(x, jax.core.Tracer) for x in inputs):
             raise leaked_tracer()
         results = (carry if self.is_portable else run_in_place)(op, inputs, [*outputs, *gradients])
         return results[: len(outputs)], results[len(outputs) :]
 
-    def trees(self, gradients: list[Any]) -> tuple[Any, Any]:
+    def trees(self, gradients: list[Any], allow_int: bool = False) -> tuple[Any, Any]:
         """The gradients, shaped like the varied arguments and like `weights`."""
-        of_weight = dict(zip(self.parameters, gradients, strict=False))
-        nothing = Template([None] * len(self.holes), self.structure, self.holes)
-        return nothing.fill(gradients[len(of_weight) :]), jax.tree.map(of_weight.get, self.weights)
+
+        def filler(type: Type | None) -> Any:
+            return None if type is None or not allow_int else np.zeros(type.shape, float0)
+
+        of_weight = {p: filler(p.type) for p in parameters_of(self.weights)}
+        of_weight.update(zip(self.parameters, gradients, strict=False))
+        rest = Template(list(map(filler, self._discrete_types)), self.structure, self.holes)
+        of_arguments = rest.fill(gradients[len(self.parameters) :])
+        return of_arguments, jax.tree.map(of_weight.get, self.weights)
 
 
 def _differentiable_flags(leaves: list[Any], structure: PyTreeDef) -> list[bool]:
@@ -214,6 +248,13 @@ def _differentiable_flags(leaves: list[Any], structure: PyTreeDef) -> list[bool]
     return [
         flag and is_differentiable(jax.typeof(x)) for flag, x in zip(flags, leaves, strict=True)
     ]
+
+
+def _discrete_types(leaves: list[Any], structure: PyTreeDef) -> list[Type | None]:
+    """The type of each traced integer, bool or random key, and None for any other leaf."""
+    flags = traced_flags(leaves, structure)
+    types = (jax.typeof(x) if flag else None for flag, x in zip(flags, leaves, strict=True))
+    return [None if t is None or is_differentiable(t) or is_ref(t) else t for t in types]
 
 
 def _positions(numbers: list[int], count: int) -> list[int]:
@@ -226,12 +267,15 @@ def _positions(numbers: list[int], count: int) -> list[int]:
     return positions
 
 
-def _require_differentiable(arguments: Sequence[Any], labels: Sequence[int | str]) -> None:
+def _require_differentiable(
+    arguments: Sequence[Any], labels: Sequence[int | str], allow_int: bool
+) -> None:
     for argument, label in zip(arguments, labels, strict=True):
         leaves, structure = jax.tree.flatten(argument)
+        has_integers = allow_int and any(t is not None for t in _discrete_types(leaves, structure))
         if any(isinstance(leaf, Parameter) for leaf in leaves):
             step = "For Parameters, use `weights=` with `argnums=None`."
-        elif any(_differentiable_flags(leaves, structure)):
+        elif has_integers or any(_differentiable_flags(leaves, structure)):
             continue
         else:
             step = "Pass floats (2.0, not 2), or choose another argument with `argnums`."
@@ -241,6 +285,15 @@ def _require_differentiable(arguments: Sequence[Any], labels: Sequence[int | str
             f"it holds {', '.join(kinds) or 'nothing'}, where floating-point arrays are needed.",
             step,
         )
+
+
+def _require_complex(types: Sequence[Type]) -> None:
+    for type in types:
+        if not jnp.issubdtype(type.dtype, jnp.complexfloating):
+            refuse(
+                f"with holomorphic=True, what is differentiated must be complex, not {show(type)}.",
+                "Cast it with .astype(complex), or use ag.vjp.",
+            )
 
 
 def _with_aux(fn: Callable[..., Any], result: Any, has_aux: bool) -> tuple[Any, Any]:
@@ -254,22 +307,25 @@ def _with_aux(fn: Callable[..., Any], result: Any, has_aux: bool) -> tuple[Any, 
 def _as_tracer(leaf: Any) -> Any:
     """A constant result must be an output of the graph too, since it takes a cotangent."""
     is_constant = not isinstance(leaf, jax.core.Tracer) and (
-        is_array(leaf) or isinstance(leaf, float)
+        is_array(leaf) or isinstance(leaf, float | complex)
     )
     return jnp.copy(leaf) if is_constant else leaf
 
 
-def _scalar(fn: Callable[..., Any], value: Any) -> Any:
+def _scalar(fn: Callable[..., Any], value: Any, holomorphic: bool) -> Any:
     value = _as_tracer(value)
     found = jax.typeof(value) if is_array(value) else None
-    if found is None or found.shape or not jnp.issubdtype(found.dtype, jnp.floating):
-        refuse(
-            f"a gradient needs a real scalar, but `{name_of(fn)}` returned "
-            f"{show(found) if found else f'a {type(value).__name__}'}.",
-            "Reduce it with .sum() or .mean(), return (loss, aux) with has_aux=True, or "
-            "use ag.vjp.",
-        )
-    return value
+    step = "Reduce it with .sum() or .mean(), return (loss, aux) with has_aux=True, or use ag.vjp."
+    if found is not None and not found.shape and is_differentiable(found):
+        if jnp.issubdtype(found.dtype, jnp.complexfloating) == bool(holomorphic):
+            return value
+        step = "Leave it out." if holomorphic else "Give holomorphic=True, or use ag.vjp."
+    needs = "holomorphic=True needs a complex" if holomorphic else "a gradient needs a real"
+    refuse(
+        f"{needs} scalar, but `{name_of(fn)}` returned "
+        f"{show(found) if found else f'a {type(value).__name__}'}.",
+        step,
+    )
 
 
 def _checked_cotangent(leaf: Any, expected: Type) -> jax.Array:

@@ -4,10 +4,18 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from anfgrad.ir.errors import refuse
+
 
 def name_of(fn: Callable[..., Any]) -> str:
     name = getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__)
     return name.strip("<>")
+
+
+def require_function(fn: object, taker: str) -> None:
+    """A decorator's option that is passed by position arrives in place of the function."""
+    if not callable(fn):
+        refuse(f"{taker} takes a function, not a {type(fn).__name__}.", "Pass its options by name.")
 
 
 def positional_names(fn: Callable[..., Any]) -> list[str]:

@@ -14,6 +14,7 @@ from tests.support.budgets import layer, layers, rows, stack
 from tests.support.layers import assert_close, executed, final_graph, normal, written
 
 POLICIES = jax.checkpoint_policies
+FIRST = POLICIES.save_only_these_names("first")
 W, X = normal(0, 128, 128), normal(1, 64, 128)
 
 
@@ -60,6 +61,9 @@ MARKS = {
     "everything": ((with_policy(POLICIES.everything_saveable), plain, plain), 0),
     "nothing": ((with_policy(POLICIES.nothing_saveable), plain, plain), 3),
     "by name": ((with_policy(POLICIES.save_only_these_names("first")), plain, plain), 2),
+    "our policy": ((ag.recompute(policy=FIRST), plain, plain), 2),
+    "our policy, outputs too": ((ag.recompute(policy=FIRST, outputs=True), plain, plain), 2),
+    "cse allowed": ((ag.recompute(prevent_cse=False), plain, ag.no_recompute), 2),
 }
 
 
@@ -68,6 +72,47 @@ def test_the_innermost_mark_decides_what_runs_again(marks, recomputed, expected)
     step = ag.compile(gradient(ag, block(*marks)))
     assert_close(step(W, X), expected)
     assert executed(final_graph(step.explain(W, X)))["dot_general"] == 9 + recomputed
+
+
+@pytest.mark.parametrize("options", [{"policy": FIRST}, {"prevent_cse": False}])
+def test_jaxs_gradient_reads_the_options_as_those_of_a_checkpoint(options):
+    def lowered(mark):
+        fn = block(functools.partial(mark, **options), plain, plain)
+        text = jax.jit(gradient(jax, fn)).lower(W, X).as_text()
+        return text.count("dot_general"), text.count("optimization_barrier")
+
+    assert lowered(ag.recompute) == lowered(jax.checkpoint)
+
+
+def test_static_arguments_are_python_values():
+    def head(x, n, mode):
+        return jnp.sin(x[:n]).sum() if mode == "sin" else x.sum()
+
+    found, expected = (
+        jax.make_jaxpr(jax.grad(mark(head, static_argnums=(1, 2))), (1, 2))(X, 3, "sin")
+        for mark in (ag.recompute, jax.checkpoint)
+    )
+    assert_close(*(jax.core.eval_jaxpr(f.jaxpr, f.consts, X) for f in (found, expected)))
+    with pytest.raises(ag.CompileError, match="3 is listed as static"):
+        ag.recompute(head, static_argnums=3)
+    with pytest.raises(ag.CompileError, match="jax.checkpoint_policies"):
+        ag.recompute(policy="dots")
+
+
+def test_a_policy_repeats_no_write_and_no_print(capsys):
+    count = ag.Parameter(0.0)
+
+    @ag.recompute(policy=POLICIES.dots_saveable)
+    def noisy(x, counts):
+        if counts:
+            count.assign_add(1.0)
+        ag.print("ran")
+        return jnp.sin(x)
+
+    step = ag.compile(lambda x: (ag.grad(noisy)(x, True), jax.grad(noisy)(x, False)))
+    assert step(0.0) == (1, 1)
+    jax.effects_barrier()
+    assert count.value == 1 and capsys.readouterr().out.split() == ["ran"] * 2
 
 
 def test_a_flax_remat_is_a_mark():

@@ -3,7 +3,7 @@
 import enum
 import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -60,14 +60,21 @@ def exact_key(value: Any) -> tuple[Any, ...]:
 
 def broadcast_prefix(prefix: Any, structure: PyTreeDef, option: str) -> list[Any]:
     """For each leaf of `structure`, its entry in a tree prefix such as `out_shardings`."""
-    prefix_structure: PyTreeDef
-    entries, prefix_structure = jax.tree.flatten(prefix, is_leaf=lambda x: x is None)
+    pairs = prefix_pairs(prefix, structure.unflatten([0] * structure.num_leaves), option)
+    return [entry for entry, subtree in pairs for _ in jax.tree.leaves(subtree)]
+
+
+def prefix_pairs(
+    prefix: Any, tree: Any, option: str, is_entry: Callable[[Any], bool] = lambda _: False
+) -> list[tuple[Any, Any]]:
+    """Each entry of a tree prefix, with the part of `tree` that it describes."""
+    structure: PyTreeDef
+    entries, structure = jax.tree.flatten(prefix, is_leaf=lambda x: x is None or is_entry(x))
     try:
-        subtrees = prefix_structure.flatten_up_to(structure.unflatten([0] * structure.num_leaves))
+        return list(zip(entries, structure.flatten_up_to(tree), strict=True))
     except ValueError as error:
         cause = f"`{option}` is not a tree prefix of what it describes: {error}"
         raise CompileError(cause, "Give one entry for all, or one for each.", here()) from None
-    return [e for e, tree in zip(entries, subtrees, strict=True) for _ in jax.tree.leaves(tree)]
 
 
 class Template:

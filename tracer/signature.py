@@ -15,8 +15,9 @@ from anfgrad.ir.settings import settings
 from anfgrad.ir.source import here
 from anfgrad.ir.types import Type, device_type
 from anfgrad.tracer.functions import argument_names, positional_names
-from anfgrad.tracer.leaves import Template, broadcast_prefix, exact_key, traced_flags
+from anfgrad.tracer.leaves import Template, exact_key, traced_flags
 from anfgrad.tracer.parameter import Parameter
+from anfgrad.tracer.shardings import Shardings
 
 
 class ArgumentSet:
@@ -33,7 +34,10 @@ class ArgumentSet:
         self.names = {names} if isinstance(names, str) else set(names or ())
         if not self:
             return
-        parameters = list(inspect.signature(fn).parameters.values())
+        try:
+            parameters = list(inspect.signature(fn).parameters.values())
+        except ValueError:  # A builtin may not say. Positions and names then stand as given.
+            return
         kinds = {parameter.kind for parameter in parameters}
         positional = positional_names(fn)
         unknown: list[Any] = []
@@ -180,17 +184,13 @@ class Arguments:
         """For each of `arrays`, its entry in a tree prefix of the arguments that are not static."""
         if in_shardings is None:
             return [None] * len(self.arrays)
+        return self.shardings(in_shardings).of_arguments()
+
+    def shardings(self, in_shardings: Any) -> Shardings:
         args, _ = self.structure.unflatten(self.leaves)
-        numbered, _ = self.structure.unflatten(range(len(self.leaves)))
-        traced = tuple(
-            n for n, x in zip(numbered, args, strict=True) if not isinstance(x, StaticArgument)
-        )
-        positions, structure = jax.tree.flatten(traced)
-        prefix = tuple(in_shardings) if isinstance(in_shardings, list) else in_shardings
-        found = dict(
-            zip(positions, broadcast_prefix(prefix, structure, "in_shardings"), strict=True)
-        )
-        return self.of_arrays([found.get(i) for i in range(len(self.leaves))])
+        template = Template(self.leaves, self.structure, self.holes or [True] * len(self.leaves))
+        is_described = [not isinstance(x, StaticArgument) for x in args]
+        return Shardings(in_shardings, template, self.types, is_described)
 
     def of_arrays(self, for_each_leaf: list[Any]) -> list[Any]:
         return selected(for_each_leaf, self.holes) if self.holes else for_each_leaf

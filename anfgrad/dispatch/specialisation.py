@@ -10,7 +10,6 @@ from typing import Any
 
 import jax
 from jax.sharding import Sharding
-from jax.tree_util import PyTreeDef
 
 from anfgrad.backend_xla.boundary import Boundary
 from anfgrad.backend_xla.executables import ExecutableCache
@@ -34,8 +33,8 @@ from anfgrad.runtime.mesh_execution import MeshExecution
 from anfgrad.runtime.placing import check_named_meshes, on_target
 from anfgrad.tracer.functions import name_of
 from anfgrad.tracer.guards import reads
-from anfgrad.tracer.leaves import Template, broadcast_prefix
-from anfgrad.tracer.nnx.calls import Copies, Outcome, held_by_objects
+from anfgrad.tracer.leaves import Template
+from anfgrad.tracer.nnx.calls import Copies, held_by_objects
 from anfgrad.tracer.parameter import Parameter, Storage
 from anfgrad.tracer.signature import Arguments, ArgumentSet
 
@@ -103,11 +102,11 @@ class Specialisation:
     def call(self, arguments: Arguments) -> Any:
         """Within another trace, the function is one plain call."""
         arrays = _constrained(arguments.arrays, self._asked_in)
-        if self._options.out_shardings is None:
+        if self._options.out_shardings is None and self._options.in_shardings is None:
             return self._closed.call(arrays, None)
         structure: Any
         leaves, structure = jax.tree.flatten(self._closed.call(arrays, None))
-        return structure.unflatten(_constrained(leaves, self._asked_out(structure)))
+        return structure.unflatten(_constrained(leaves, self._asked_out(arguments)))
 
     def run(self, arguments: Arguments) -> Any:
         (moves, execution), touched = self._settled, self._closed.touched
@@ -189,7 +188,7 @@ class Specialisation:
 
     def _boundary(self, arguments: Arguments, touched: Sequence[Parameter]) -> Boundary:
         closed, written = self._closed, set(self._closed.written)
-        asked_out = self._asked_out(closed.result.structure)
+        asked_out = self._asked_out(arguments)
         found = zip(self._asked_in, map(committed_sharding, arguments.arrays), strict=True)
         return Boundary(
             donated=[*(parameter in written for parameter in closed.touched), *self._is_donated],
@@ -239,13 +238,13 @@ class Specialisation:
             refuse(f"the mesh has no axis {unknown!r}, as {given} needs.", f"Its axes are {axes}.")
         return jax.NamedSharding(mesh, given)
 
-    def _asked_out(self, structure: PyTreeDef) -> list[Any]:
-        asked, root = self._options.out_shardings, structure.node_data()
-        if asked is None:
-            return [None] * structure.num_leaves  # type: ignore[no-any-return]
-        if root is not None and root[0] is Outcome:
-            asked = Outcome(asked, None)  # type: ignore[arg-type]
-        return broadcast_prefix(asked, structure, "out_shardings")
+    def _asked_out(self, arguments: Arguments) -> list[Any]:
+        options, closed = self._options, self._closed
+        if options.out_shardings is None and options.in_shardings is None:
+            return [None] * len(closed.result.leaves)
+        types = closed.graph.output_types[len(closed.written) :]
+        shardings = arguments.shardings(options.in_shardings)
+        return shardings.of_results(options.out_shardings, closed.result, types)
 
 
 def _stand_in(parameter: Parameter) -> Parameter:

@@ -49,6 +49,11 @@ def require_mutable(module: object) -> None:
     base.__delattr__(module, "anfgrad_probe")
 
 
+def is_graph_prefix(entry: Any) -> bool:
+    """Whether `nnx.prefix` made it in graph mode. Its `.state` then nests its values by path."""
+    return type(entry).__name__ == "TreeState" and type(entry).__module__.startswith("flax.")
+
+
 def refused_objects(error: Exception) -> list[object] | None:
     """None, unless Flax raised `error` for a change to an object from an outer trace.
 

@@ -34,6 +34,13 @@ def test_the_namespace_is_all_of_a_module():
     assert jax.tree.leaves(copy) == [module.scale]
 
 
+def test_a_graph_prefix_nests_its_values_by_path():
+    module = nnx.Dict(inner=Settings())
+    prefix = nnx.prefix(module, {...: "all"}, graph=True)
+    assert compat.is_graph_prefix(prefix) and prefix.state["inner"]["scale"] == "all"
+    assert not compat.is_graph_prefix(nnx.prefix(module, {...: "all"}, graph=False))
+
+
 def test_a_copy_belongs_to_the_trace_that_made_it():
     module = Settings()
     before = jax.tree.structure(compat.namespace(module))

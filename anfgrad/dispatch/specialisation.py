@@ -37,6 +37,7 @@ from anfgrad.tracer.leaves import Template
 from anfgrad.tracer.nnx.calls import Copies, held_by_objects
 from anfgrad.tracer.parameter import Parameter, Storage
 from anfgrad.tracer.signature import Arguments, ArgumentSet
+from anfgrad.tracer.traced_numbers import naming_traced_numbers
 
 _MOST_PLACEMENTS = 4
 
@@ -60,7 +61,8 @@ class Specialisation:
 
         def of_arrays(*arrays: Any) -> Any:
             copies = Copies(template.fill(arrays))
-            result = copies.call(fn)
+            with naming_traced_numbers(fn, arguments, arrays):
+                result = copies.call(fn)
             # An NNX object goes on using what the step has not replaced, such as frozen weights.
             kept = set(map(id, copies.arrays()))
             self._is_donated = [d and id(x) not in kept for d, x in zip(self._is_donated, arrays)]

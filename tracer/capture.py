@@ -12,7 +12,7 @@ from anfgrad.ir.importer import trace
 from anfgrad.ir.jax_compat import is_io_under_batched_condition, is_tracing
 from anfgrad.ir.limits import FOR_NESTING
 from anfgrad.ir.source import here, is_users_file
-from anfgrad.ir.types import TOKEN, Type
+from anfgrad.ir.types import TOKEN, Type, is_ref
 from anfgrad.tracer.context import capturing
 from anfgrad.tracer.custom_rules import watching_custom_calls
 from anfgrad.tracer.leaves import Template, traced_flags
@@ -45,6 +45,7 @@ def capture(
             holes = [isinstance(leaf, jax.core.Tracer) for leaf in leaves]
         else:
             holes = traced_flags(leaves, structure)
+        leaves = [_returned(x, name) if hole else x for x, hole in zip(leaves, holes, strict=True)]
         templates.append(Template(leaves, structure, holes))
         if is_outermost:  # Otherwise an object may well hold an outer trace's values.
             _refuse_hidden_tracers(templates[-1].leaves, name)
@@ -66,6 +67,19 @@ def capture(
             "Return the value from the mapped function, and write it outside.",
             _last_users_line(error),
         ) from error
+
+
+def _returned(leaf: Any, name: str) -> Any:
+    """`jax.jit` refuses to return a ref, unless its checks are off. It then returns the value."""
+    if not (isinstance(leaf, jax.Ref | jax.core.Tracer) and is_ref(jax.typeof(leaf))):
+        return leaf
+    if jax.config.jax_mutable_array_checks:  # type: ignore[attr-defined]
+        refuse(
+            f"`{name}` returns a ref, which JAX allows no traced function to do.",
+            "Return its value, `ref[...]`. The caller sees every write to a ref that it passes "
+            "in, or to an ag.Parameter.",
+        )
+    return leaf[...]
 
 
 def _refuse_hidden_tracers(static_results: Sequence[Any], name: str) -> None:

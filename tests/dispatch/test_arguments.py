@@ -189,3 +189,23 @@ def test_interpreter_agrees_and_compiles_no_step(monkeypatch):
     for pair in zip(found, expected):
         assert_array_equal(*pair, strict=True)
     assert (found[0], found[1].tolist()) == (98, [4, 32, 108])
+
+
+def test_static_argnums_on_a_builtin_with_no_signature():
+    x = jnp.arange(2.0).reshape(1, 2)
+    found, expected = (jit(getattr, static_argnums=1)(x, "T") for jit in (ag.compile, jax.jit))
+    assert found.tolist() == expected.tolist()
+
+
+def test_a_ref_is_returned_only_where_jax_jit_returns_one():
+    ref = jax.new_ref(jnp.ones(2))
+    with pytest.raises(ValueError, match="cannot be returned"):
+        jax.jit(lambda ref: ref)(ref)
+    with pytest.raises(ag.CompileError, match=r"returns a ref.*`ref\[\.\.\.\]`"):
+        ag.compile(lambda ref: ref)(ref)
+    jax.config.update("jax_mutable_array_checks", False)
+    try:
+        found, expected = (jit(lambda ref: ref)(ref) for jit in (ag.compile, jax.jit))
+    finally:
+        jax.config.update("jax_mutable_array_checks", True)
+    assert type(found) is type(expected) and found.tolist() == expected.tolist()

@@ -47,6 +47,8 @@ _LEAST_GAIN = 0.04
 _MARGIN = 0.015
 # A plan that the model puts at this many times another's measured size is not worth compiling.
 _CLEARLY_MORE = 3
+# Nearly any step can be planned in this many times less memory than it takes with no budget.
+_USUAL_SAVING = 6
 # An allowance within this factor of the least that the model expects is near the floor.
 _NEAR = 1.2
 # With offloading, the shares of the limit that are tried for a gradient's own working memory.
@@ -284,7 +286,7 @@ def _unplanned_bytes(attempts: Attempts) -> float:
 
 def _is_near_the_floor(attempts: Attempts, allowance: Allowance) -> bool:
     """Then any other plan is likely to be over, and the smallest is the one to measure first."""
-    if _CLEARLY_MORE * allowance.size > _unplanned_bytes(attempts):
+    if _USUAL_SAVING * allowance.size > _unplanned_bytes(attempts):
         return False
     least = attempts.room.share * attempts.planned(SMALLEST).plan.peak
     return allowance.size < _NEAR * allowance.factors.usual * least

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -50,7 +51,7 @@ def take(x: Array, start: Array, axis: int, window: Window) -> Array:
     part = lax.dynamic_slice_in_dim(
         _grouped(x, axis, window), *span, axis + (window.groups > 1), allow_negative_indices=False
     )
-    return part.reshape(*x.shape[:axis], -1, *x.shape[axis + 1 :])
+    return part.reshape(window.sliced(jax.typeof(x), axis).shape)
 
 
 def put(whole: Array, part: Array, start: Array, axis: int, window: Window) -> Array:
@@ -66,7 +67,9 @@ def put(whole: Array, part: Array, start: Array, axis: int, window: Window) -> A
 def _grouped(x: Array, axis: int, window: Window) -> Array:
     if window.groups == 1:
         return x
-    return x.reshape(*x.shape[:axis], window.groups, -1, *x.shape[axis + 1 :])
+    return x.reshape(
+        *x.shape[:axis], window.groups, x.shape[axis] // window.groups, *x.shape[axis + 1 :]
+    )
 
 
 def _positions(start: Array, whole: int, window: Window) -> Array:

@@ -21,6 +21,7 @@ MOST_FLOPS = 4.0
 CHUNK_SHARES = (1 / 8, 1 / 32)
 # With more, the launches would cost more than thinner slices save.
 _MOST_MICROBATCHES = 32
+_NEARLY_AS_FAST = 1.15
 # For a plan that takes so many times as long as the fastest, layers are tried in parts. Those have
 # more executables, and so must be faster by the second factor.
 _SLOW, _FINER_GAIN = 1.5, 1.05
@@ -121,14 +122,16 @@ class Problem:
         self, whole: Offer, thin: Offer, fastest: Sequence[Option], limit: float, lanes: int
     ) -> _Found | None:
         slices = self._slices(peak_of(fastest) / max(limit, 1), lanes)
+        # Estimates of chunks take longest, and cannot gain much on a plan that is nearly as fast.
+        found = self._fastest(fastest, [whole._replace(slices=slices)], limit)
+        if found and seconds_of(found[1]) <= _NEARLY_AS_FAST * seconds_of(fastest):
+            return found
         offers = [usual := whole._replace(chunk_sizes=self._chunk_sizes(limit), slices=slices)]
-        if limit <= self._least_peak(whole):
+        if limit <= _STEP * self._least_peak(usual):
             if limit <= _STEP * self._least_peak(thin):
                 return None
-            offers.append(thin)
-            if limit <= self._least_peak(usual):  # Only some segments may need thin slices.
-                sizes = tuple(sorted({*thin.chunk_sizes, *usual.chunk_sizes[-2:]}))
-                offers[0] = usual._replace(chunk_sizes=sizes)
+            sizes = tuple(sorted({*thin.chunk_sizes, *usual.chunk_sizes[-2:]}))
+            offers = [usual._replace(chunk_sizes=sizes), thin]  # Only some may need thin slices.
         found = self._fastest(fastest, offers, limit)
         if found and seconds_of(found[1]) > _SLOW * seconds_of(fastest):
             finer = self._fastest(fastest, [usual._replace(slices=())], limit, self._finer())

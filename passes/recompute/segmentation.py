@@ -13,6 +13,7 @@ from anfgrad.ir.analysis.cost import total_bytes
 from anfgrad.ir.graph import Atom, Graph, Node, Op
 from anfgrad.ir.source import SourceInfo
 from anfgrad.ir.target import Target
+from anfgrad.ir.types import is_differentiable
 from anfgrad.passes.extract import Liveness
 from anfgrad.passes.recompute.chain import Chain, Option, Segment, by_segment, peak_of, seconds_of
 from anfgrad.passes.recompute.loops import LoopPolicy
@@ -97,6 +98,14 @@ class Segmentation(abc.ABC):
     def _waiting(self, offer: Offer) -> Sequence[int]:
         return self.waiting if offer.offloaded is Offloaded.NOTHING else [0] * len(self.waiting)
 
+    def _pending_cotangents(self, i: int) -> int:
+        """Those of a segment's inputs that later ones read too, as a residual connection does."""
+        last_read, stop = self.liveness.last_read, self.cuts[i + 1]
+        inputs = set(self.calls[i].inputs).difference(self.graph.params, self.graph.arrays)
+        return total_bytes(
+            x for x in inputs if is_differentiable(x.type) and last_read.get(x, 0) >= stop
+        )
+
     def _segments(
         self, start: int, pieces: Sequence[Piece | OnASlice], offer: Offer, share: float
     ) -> list[Segment]:
@@ -120,6 +129,7 @@ class Segmentation(abc.ABC):
             call, number, menu = self.calls[i], self.menus.number(piece), []
             own = {j: x for j, x in enumerate(call.inputs) if x in keepers and keepers[x][0] == i}
             entering, waiting = share * crossing[self.cuts[i]], waiting_bytes[i] * (share == 1)
+            waiting += share * self._pending_cotangents(i)
             for e in menus[i]:
                 # An input that a later segment may keep is charged here, whichever option is taken.
                 inputs = {x for j, x in own.items() if j in e.kept_inputs or keepers[x][-1] > i}

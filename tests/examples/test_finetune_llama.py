@@ -267,9 +267,10 @@ def test_only_adapters_train_and_they_are_saved_merged(run, folder, tmp_path, ca
 
 
 @pytest.mark.slow
-def test_offloading_trains_to_the_same_weights_in_less_than_the_state_takes(
-    run, folder, tmp_path, capsys
-):
+def test_offloading_trains_to_the_same_weights_in_less_than_the_state_takes(run, tmp_path, capsys):
+    config = TINY | {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 4}
+    write_folder(tmp_path / "model", config, random_tensors(config))
+
     def trained(*options):
         run("--steps", 2, "--batch-size", 1, *options)
         return load_file(tmp_path / "out" / "model.safetensors")

@@ -284,3 +284,7 @@ class Print(Op):
 @dataclass(frozen=True)
 class UpdateState(Op):
     """`(*tokens) -> token`: the state once all of those effects have happened."""
+
+
+def is_over_microbatches(op: Op) -> bool:
+    return isinstance(op, Scan) and op.graph.name == MICROBATCH

@@ -163,10 +163,10 @@ def test_a_shared_cell_is_cut_once_and_a_call_with_no_gradient_keeps_nothing():
 @pytest.mark.parametrize("within", [plain, ag.cell])
 def test_the_smallest_plan_obeys_no_recompute(within):
     kept = ag.no_recompute(lambda x: jnp.arctan(x))
-    one = within(lambda w, x: kept(layer(w, x)))
+    one, x = within(lambda w, x: kept(layer(w, x - x.mean(0)))), rows()  # No microbatches.
     step = ag.value_and_grad(functools.partial(stack, layer=one))
     fastest, smallest = (
-        executed(final_graph(ag.compile(step, memory_budget=budget).explain(layers(4), rows())))
+        executed(final_graph(ag.compile(step, memory_budget=budget).explain(layers(4), x)))
         for budget in (None, "min")
     )
     assert smallest["sin"] > fastest["sin"]

@@ -34,7 +34,7 @@ from anfgrad.runtime.placing import check_named_meshes, on_target
 from anfgrad.tracer.functions import name_of
 from anfgrad.tracer.guards import reads
 from anfgrad.tracer.leaves import Template
-from anfgrad.tracer.nnx.calls import Copies, held_by_objects
+from anfgrad.tracer.nnx.calls import Copies, Outcome, held_by_objects
 from anfgrad.tracer.parameter import Parameter, Storage
 from anfgrad.tracer.signature import Arguments, ArgumentSet
 from anfgrad.tracer.traced_numbers import naming_traced_numbers

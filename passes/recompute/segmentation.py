@@ -128,8 +128,8 @@ class Segmentation(abc.ABC):
         def segment(i: int, piece: Piece | OnASlice) -> Segment:
             call, number, menu = self.calls[i], self.menus.number(piece), []
             own = {j: x for j, x in enumerate(call.inputs) if x in keepers and keepers[x][0] == i}
-            entering, waiting = share * crossing[self.cuts[i]], waiting_bytes[i] * (share == 1)
-            waiting += share * self._pending_cotangents(i)
+            entering = share * crossing[self.cuts[i]]
+            waiting = waiting_bytes[i] * (share == 1) + share * self._pending_cotangents(i)
             for e in menus[i]:
                 # An input that a later segment may keep is charged here, whichever option is taken.
                 inputs = {x for j, x in own.items() if j in e.kept_inputs or keepers[x][-1] > i}

@@ -1,17 +1,20 @@
 """Has each call read and write its own rows of a stack, so that no stack is copied or rebuilt."""
 
+import dataclasses
 import functools
 from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 from anfgrad.ir import ops
 from anfgrad.ir.analysis.successors import successors
 from anfgrad.ir.builder import Builder
-from anfgrad.ir.graph import Atom, Const, Graph, Node, Var, fresh, types_of
+from anfgrad.ir.graph import Atom, Const, Graph, Node, Op, Var, fresh, types_of
+from anfgrad.ir.importer import trace
 from anfgrad.ir.types import Type, is_distributed, strong
-from anfgrad.passes.stacks.nodes import blank, is_stack, is_unstack, row_at, with_row_at
+from anfgrad.passes.stacks.nodes import blank, is_stack, is_unstack, row_at, unstack, with_row_at
 
 
 class _Row(NamedTuple):
@@ -28,6 +31,7 @@ def with_rows_in_place(graph: Graph, donated: Container[Atom]) -> Graph:
     """A stack is written over the `donated` parameter that it replaces, or else over zeros."""
     if graph.features.isdisjoint(("stack", "unstack")) or ops.Call not in graph.features:
         return graph
+    graph = _with_totals_from_calls(graph)
     read, written = _rows_read(graph), _rows_written(graph)
     buffer_of = _buffers(graph, read, written, donated)
     builder, on_rows = Builder(share=False), functools.cache(_on_rows)
@@ -43,18 +47,15 @@ def with_rows_in_place(graph: Graph, donated: Container[Atom]) -> Graph:
 
     for node in graph.nodes:
         if isinstance(node.op, ops.Fence) and not read.keys().isdisjoint(node.inputs):
-            pairs = list(zip(node.inputs, node.outputs, strict=True))
-            builder.replace(
-                [y for x, y in pairs if x in read], builder.read(x for x, _ in pairs if x in read)
-            )
-            others = [pair for pair in pairs if pair[0] not in read]
-            builder.copy(
-                node._replace(
-                    inputs=tuple(x for x, _ in others), outputs=tuple(y for _, y in others)
-                )
-            )
+            _copy_fence_less_rows(builder, node, read)
         elif node.outputs and node.outputs[0] in buffer_of:
             builder.replace(node.outputs, [latest[buffer_of[node.outputs[0]]]])
+        elif ops.is_over_microbatches(node.op) and not read.keys().isdisjoint(node.inputs):
+            rows = [in_buffer(read.get(x)) for x in node.inputs]
+            stacks = {row.whole: now(row.whole, node) for row in rows if row}
+            plain = builder.read(x for x, row in zip(node.inputs, rows, strict=True) if not row)
+            loop = _loop_on_rows(node.op, rows, list(stacks))
+            builder.add(node._replace(op=loop, inputs=(*stacks.values(), *plain)))
         elif isinstance(node.op, ops.Call):
             sources = [in_buffer(read.get(x)) for x in node.inputs]
             targets = [in_buffer(written.get(v)) for v in node.outputs]
@@ -80,6 +81,44 @@ def with_rows_in_place(graph: Graph, donated: Container[Atom]) -> Graph:
         else:
             builder.copy(node)
     return builder.finish_like(graph)
+
+
+def _copy_fence_less_rows(builder: Builder, fence: Node, rows: Container[Atom]) -> None:
+    pairs = list(zip(fence.inputs, fence.outputs, strict=True))
+    builder.replace(
+        [y for x, y in pairs if x in rows], builder.read(x for x, _ in pairs if x in rows)
+    )
+    others = {y: x for x, y in pairs if x not in rows}
+    builder.copy(fence._replace(inputs=tuple(others.values()), outputs=tuple(others)))
+
+
+def _with_totals_from_calls(graph: Graph) -> Graph:
+    """A gradient that is summed over microbatches gets a call that can write it to its stack."""
+    stacked = {x for node in filter(is_stack, graph.nodes) for x in node.inputs}
+    builder = Builder(share=False)
+    for node in graph.nodes:
+        builder.copy(node)
+        for v in (v for v in node.outputs if v in stacked and ops.is_over_microbatches(node.op)):
+            call = ops.Call(trace(lambda x: [jnp.copy(x)], [v.type], "row"), ops.Cell())
+            builder.replace([v], builder.emit(call, [v], [v.type], node.source))
+    return builder.finish_like(graph)
+
+
+def _loop_on_rows(op: Op, rows: Sequence[_Row | None], stacks: Sequence[Atom]) -> ops.Scan:
+    """It takes the stacks in place of those constants, so that its calls read their own rows."""
+    assert isinstance(op, ops.Scan)
+    body, builder, wholes = op.graph, Builder(share=False), fresh(types_of(stacks))
+    taken = {x: unstack(builder, whole, None) for x, whole in zip(stacks, wholes, strict=True)}
+    pairs = list(zip(body.params, rows, strict=True))
+    builder.replace(
+        [x for x, row in pairs if row], [taken[r.whole][r.number] for _, r in pairs if r]
+    )
+    for node in body.nodes:
+        builder.copy(node)
+    others = [x for x, row in pairs if not row]
+    body = builder.finish((*wholes, *others), builder.read(body.outputs), body.name)
+    consts = len(body.params) - op.carries
+    return dataclasses.replace(op, graph=with_rows_in_place(body, ()), consts=consts)
 
 
 def _rows_read(graph: Graph) -> dict[Atom, _Row]:

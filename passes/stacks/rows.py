@@ -35,7 +35,8 @@ def by_rows(graph: Graph, selects: set[Atom]) -> Graph:
     from_calls: set[Atom] = set()
     for node in graph.nodes:
         is_cast = is_widening_cast(node) and node.inputs[0] in from_calls
-        from_calls.update(node.outputs if is_cast or isinstance(node.op, ops.Call) else ())
+        is_call = isinstance(node.op, ops.Call) or ops.is_over_microbatches(node.op)
+        from_calls.update(node.outputs if is_cast or is_call else ())
         if is_stack(node) and from_calls.issuperset(node.inputs) and node.outputs[0] not in feeding:
             rows.of_layers.add(node.outputs[0])
             rows.known[node.outputs[0]] = node.inputs

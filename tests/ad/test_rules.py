@@ -10,6 +10,7 @@ from jax import lax
 from jax.extend.core.primitives import add_jaxvals_p
 
 from anfgrad.ad.rules import RULES
+from anfgrad.ir.memory_spaces import DEVICE, HOST
 from tests.support.gradient_check import check_gradients
 from tests.support.gradient_check import random_array as array
 
@@ -186,6 +187,7 @@ FAMILIES = {
 
 # Rounding makes finite differences meaningless here.
 ROUNDED = {
+    "to the host and back": (lambda x: jax.device_put(jax.device_put(x**2, HOST), DEVICE), X),
     "reduce_precision": (lambda x: lax.reduce_precision(x, 8, 10), X),
     "narrowing cast": (lambda x: x.astype(np.float32), X.astype(np.float64)),
 }

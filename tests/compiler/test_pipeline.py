@@ -29,8 +29,8 @@ def test_planning_again_changes_nothing_that_was_planned_before():
         optimise(prepared, dataclasses.replace(config, allowance=allowance))
         for allowance in (UNLIMITED, SMALLEST, UNLIMITED)
     )
-    assert smallest.chunked and smallest.plan.is_smallest and smallest.graph != fastest.graph
-    assert (again.graph, again.plan, again.chunked) == (fastest.graph, fastest.plan, ())
+    assert smallest.splits and smallest.plan.is_smallest and smallest.graph != fastest.graph
+    assert (again.graph, again.plan, again.splits) == (fastest.graph, fastest.plan, ())
     assert len(again.stages) == len(fastest.stages) > len(prepared.stages)
 
 

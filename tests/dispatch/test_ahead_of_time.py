@@ -1,4 +1,8 @@
+import os
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -154,3 +158,26 @@ def test_an_export_holds_converted_control_flow_and_our_gradients():
     exported = jax.export.export(jax.jit(step))(jax.ShapeDtypeStruct((), jnp.float32))
     for x in (6.0, -2.0):
         assert_close(exported.call(jnp.float32(x)), jax.value_and_grad(halved)(jnp.float32(x)))
+
+
+SECOND_PROCESS = """
+import collections, jax, anfgrad as ag
+from tests.support.budgets import layers, rows, stack
+args, events = (layers(4), rows(8)), collections.Counter()
+jax.monitoring.register_event_listener(lambda event, **_: events.update([event.split("/")[-1]]))
+ag.compile(ag.grad(stack), memory_budget="300KiB")(*args)
+print(events["compile_requests_use_cache"], events["cache_hits"])
+"""
+
+
+@pytest.mark.slow
+def test_a_second_process_takes_every_executable_from_the_persistent_cache(tmp_path):
+    def requests_and_hits():
+        environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(tmp_path)}
+        command = [sys.executable, "-c", SECOND_PROCESS]
+        root = Path(__file__).parents[2]
+        done = subprocess.run(command, capture_output=True, text=True, env=environment, cwd=root)
+        return tuple(map(int, done.stdout.split()))
+
+    count, _ = requests_and_hits()
+    assert count > 0 and requests_and_hits() == (count, count)

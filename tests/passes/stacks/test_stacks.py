@@ -125,4 +125,4 @@ def test_steps_in_time_stay_in_their_loop():
 
     with cheap_launches():
         report = ag.compile(ag.grad(loss), memory_budget="min").explain(layers(1)[0], rows(32))
-    assert len(report.launches) < 16
+    assert len(list(report._program.schedule.launches(every_trip=False))) < 16

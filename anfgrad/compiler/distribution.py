@@ -11,12 +11,12 @@ from anfgrad.backend_xla.boundary import Boundary
 from anfgrad.backend_xla.executables import ExecutableCache
 from anfgrad.backend_xla.shardings import committed_sharding, constraint
 from anfgrad.backend_xla.targets import target_of
+from anfgrad.compiler.attempts import Attempts
 from anfgrad.compiler.budget import Budget, show_bytes
 from anfgrad.compiler.pipeline import Config, optimise
 from anfgrad.compiler.program import Distribution, Program
 from anfgrad.compiler.room import room_as_placed, room_on_mesh
 from anfgrad.compiler.search import (
-    Attempts,
     NoPlanFitsError,
     best_program,
     prepare_and_search,

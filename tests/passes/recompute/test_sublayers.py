@@ -13,7 +13,7 @@ def test_layers_that_mix_their_examples_run_in_halves_where_that_is_faster(monke
     loss, *args = workloads.resnet(blocks=3, widths=(16,), batch=8)
 
     def planned():
-        step = ag.compile(ag.grad(loss), memory_budget=2 * bytes_of(args) + 10 * 2**19)
+        step = ag.compile(ag.grad(loss), memory_budget=2 * bytes_of(args) + 12 * 2**19)
         return step, step.explain(*args)._program.seconds
 
     with cheap_launches():

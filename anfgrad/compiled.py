@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, cast, overload
+from typing import Any, TypeVar, cast, overload
 
 import jax
 
@@ -19,6 +19,7 @@ from anfgrad.dispatch.traces import Trace, Traces
 from anfgrad.ir import progress
 from anfgrad.ir.errors import CompileError, refuse
 from anfgrad.ir.jax_compat import is_tracing
+from anfgrad.ir.memory_spaces import is_host_array, on_device
 from anfgrad.padding import Padder
 from anfgrad.report import Report
 from anfgrad.runtime.hosting import AnywhereArguments
@@ -28,8 +29,11 @@ from anfgrad.tracer.functions import name_of
 from anfgrad.tracer.locks import STATE_LOCK, Claim
 from anfgrad.tracer.nnx.cache import SnapshotCache
 from anfgrad.tracer.nnx.calls import OWNER, Outcome, finish, holds_objects, with_owner
+from anfgrad.tracer.nnx.heap import is_object
 from anfgrad.tracer.parameter import Parameter
 from anfgrad.tracer.signature import Arguments, ArgumentSet
+
+T = TypeVar("T")
 
 
 @overload
@@ -64,7 +68,7 @@ def compile(fn: Callable[..., Any] | None = None, **options: Any) -> Any:
 def _wrapped(fn: Callable[..., Any], options: Options) -> CompiledFunction:
     if options.pad:
         return PaddedFunction(fn, options)
-    traces = traces_of_a_kind(fn, options)
+    traces = None if options.max_compilations else traces_of_a_kind(fn, options)
     return CompiledModule(fn, options, traces) if traces else CompiledFunction(fn, options)
 
 
@@ -129,11 +133,14 @@ class CompiledFunction:
                 other = _wrapped(
                     self.fn, dataclasses.replace(self.options, compiler_options=merged)
                 )
-                return other.lower(*args, **kwargs).compile()
-            with progress.compiling(name_of(self.fn)):
+                return CompiledFunction.lower(other, *args, **kwargs).compile()
+            with self._traces.counting(trace, arguments), progress.compiling(name_of(self.fn)):
                 inputs, outputs = execution.edge_shardings()
-            frozen = copy.copy(self)
-            frozen._traces = cast(Traces, OneTrace(self.fn, trace, arguments))
+            frozen, general = (
+                copy.copy(self),
+                self._cached(arguments.key, arguments, ()).specialisation,
+            )
+            frozen._traces = cast(Traces, OneTrace(self.fn, trace, arguments, general))
             call = functools.partial(_with_static, frozen, *self._static.chosen(args, kwargs))
             results = specialisation.like_result(outputs)
             return Compiled(call, execution, out_info, arguments.without_static(inputs), results)
@@ -177,6 +184,8 @@ class CompiledFunction:
             arguments, objects = self._arguments(args, kwargs)
             return finish(self._call_in_trace(arguments), objects)
         if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+            if any(map(is_host_array, jax.tree.leaves((args, kwargs)))):
+                args, kwargs = jax.tree.map(on_device, (args, kwargs), is_leaf=is_object)
             return self.fn(*args, **kwargs)
         if not (self._takes_objects or holds_objects((args, with_owner(self.fn, kwargs)))):
             arguments = self._split(args, kwargs)
@@ -224,8 +233,7 @@ class CompiledFunction:
     def _prepared(self, arguments: Arguments) -> Specialisation:
         trace = self._find(arguments)
         if not trace.is_prepared:
-            self._traces.count_compilation(trace)
-            with progress.compiling(name_of(self.fn)):
+            with self._traces.counting(trace, arguments), progress.compiling(name_of(self.fn)):
                 trace.specialisation.prepare(arguments)
             trace.is_prepared, trace.replaced = True, []
         return trace.specialisation
@@ -300,7 +308,12 @@ class PaddedFunction(CompiledFunction):
         return super().lower(*padded, **keywords)
 
     def eval_shape(self, *args: Any, **kwargs: Any) -> Any:
-        return jax.eval_shape(functools.partial(self, **kwargs), *args)
+        by_position, by_name = self._static.chosen(args, kwargs)
+        traced = (x for i, x in enumerate(args) if i not in by_position)
+        named = {name: x for name, x in kwargs.items() if name not in by_name}
+        return jax.eval_shape(
+            functools.partial(_with_static, self, by_position, by_name), *traced, **named
+        )
 
 
 class CompiledModule(CompiledFunction):
@@ -308,24 +321,31 @@ class CompiledModule(CompiledFunction):
 
     def __init__(self, fn: Callable[..., Any], options: Options, traces: Traces) -> None:
         super().__init__(fn, options, traces)
-        split = self._split
+        self._own_split = split = self._split
         self._split = lambda args, kwargs: split(args, {**kwargs, OWNER: fn})
-        self._as_constants: CompiledFunction | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._as_constants is None:
-            try:
-                return super().__call__(*args, **kwargs)
-            except (jax.errors.JAXTypeError, jax.errors.JAXIndexError, CompileError):
-                if (
-                    self._last[1]
-                    or isinstance(self._traces, OneTrace)
-                    or self.options.max_compilations
-                ):
-                    raise
-            # Its code may need the values of its arrays, as for a shape.
-            self._as_constants = CompiledFunction(self.fn, self.options)
-        return self._as_constants(*args, **kwargs)
+        return self._or_as_constants(super().__call__, args, kwargs)
+
+    def explain(self, *args: Any, **kwargs: Any) -> Report:
+        return self._or_as_constants(super().explain, args, kwargs)
+
+    def lower(self, *args: Any, **kwargs: Any) -> Lowered:
+        return self._or_as_constants(super().lower, args, kwargs)
+
+    def _or_as_constants(self, method: Callable[..., T], args: Any, kwargs: Any) -> T:
+        """Its code may need the values of its arrays, as for a shape."""
+        try:
+            return method(*args, **kwargs)
+        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError, CompileError):
+            if (
+                self._last[1]
+                or isinstance(self._traces, OneTrace)
+                or self._split is self._own_split
+            ):
+                raise
+        self._traces, self._split = Traces(self.fn, self.options), self._own_split
+        return method(*args, **kwargs)
 
 
 def _same(a: Hashable, b: Hashable) -> bool:
@@ -353,3 +373,6 @@ class BoundFunction:
 
     def eval_shape(self, *args: Any, **kwargs: Any) -> Any:
         return self._function.eval_shape(self._instance, *args, **kwargs)
+
+    def clear_cache(self) -> None:
+        self._function.clear_cache()

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from anfgrad.ir.errors import CompileError, refuse
+from anfgrad.ir.memory_spaces import on_device
 from anfgrad.ir.source import here
 from anfgrad.ir.types import is_differentiable
 from anfgrad.tracer.guards.read_hooks import with_attribute
@@ -71,7 +72,7 @@ class Optimizer:
 
 
 def _values(parameters: Any) -> Any:
-    return jax.tree.map(lambda parameter: parameter.value, parameters)
+    return jax.tree.map(lambda parameter: on_device(parameter.value), parameters)
 
 
 def _store(parameter: Parameter, value: Any) -> None:

@@ -194,8 +194,12 @@ class Schedule:
         return slots
 
     def __call__(self, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
-        slots = self._slots(arrays)
+        return self._results(self._run(self._slots(arrays)))
+
+    def _run(self, slots: list[Any], before: Callable[[int], None] | None = None) -> list[Any]:
         for position, (executable, inputs, written, freed) in enumerate(self._program):
+            if before:
+                before(position)
             if position in self._trims:
                 heap.trim()
             slots[written] = executable(*inputs(slots))
@@ -203,7 +207,7 @@ class Schedule:
                 slots[written.start].block_until_ready()
             for i in freed:
                 slots[i] = None
-        return self._results(slots)
+        return slots
 
     @functools.cached_property
     def bytes_on_one_device(self) -> dict[Atom, int]:

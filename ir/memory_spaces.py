@@ -1,6 +1,7 @@
 """Arrays in the host's memory. JAX marks them both in their types and in their shardings."""
 
 import functools
+from typing import Any
 
 import jax
 from jax import Array
@@ -31,8 +32,11 @@ def moved(array: Array, space: object) -> Array:
     return jax.device_put(array, in_space(array.sharding, space))  # type: ignore[no-any-return]
 
 
-def on_device(array: Array) -> Array:
-    return moved(array, DEVICE) if is_host_array(array) else array
+def on_device(value: Any) -> Any:
+    """Any value but an array on the host is as it was."""
+    if isinstance(value, jax.core.Tracer):
+        return jax.device_put(value, DEVICE) if is_on_host(jax.typeof(value)) else value
+    return moved(value, DEVICE) if isinstance(value, Array) and is_host_array(value) else value
 
 
 def copied(array: Array) -> Array:

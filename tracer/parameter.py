@@ -83,11 +83,7 @@ def _is_weak(array: jax.Array) -> bool:
 
 
 def _value_of(value: Any) -> Any:
-    if not isinstance(value, Parameter):
-        return value
-    return (
-        on_device(value.value) if is_on_host(value.placement) and not is_tracing() else value.value
-    )
+    return on_device(value.value) if isinstance(value, Parameter) else value
 
 
 def _require_outside() -> None:
@@ -146,7 +142,8 @@ class Parameter(metaclass=_PointsAtValue):
                     "checkpoint."
                 )
             self.storage.is_shared = True
-            return self.storage.array
+            array = self.storage.array
+        return on_device(array) if jax.config.jax_disable_jit else array  # type: ignore[attr-defined,no-any-return]
 
     @value.setter
     def value(self, value: Any) -> None:

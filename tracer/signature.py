@@ -125,8 +125,7 @@ class Arguments:
     @property
     def types(self) -> list[Type]:
         """An array on the host is fetched where it is used, so the function sees a plain one."""
-        pairs = ((jax.typeof(x), isinstance(x, jax.core.Tracer)) for x in self.arrays)
-        return [type if is_traced else device_type(type) for type, is_traced in pairs]
+        return [device_type(jax.typeof(array)) for array in self.arrays]
 
     def settled_key(self) -> Hashable:
         """The key that the call would have if each array were committed to where it will be used.
@@ -144,6 +143,11 @@ class Arguments:
             for part, leaf in pairs
         )
         return self.structure, tuple(described), settings()
+
+    def unplaced_key(self) -> Hashable:
+        """Equal for calls that differ only in where their arrays are, and in weak types."""
+        static = tuple(x for x, hole in zip(self.described, self.holes or ()) if not hole)
+        return self.structure, tuple((x.shape, x.dtype) for x in self.types), static
 
     def static_fields(self) -> list[Any]:
         """The objects in the static parts of the arguments' pytrees and NNX modules."""

@@ -11,6 +11,7 @@ from anfgrad.ir.builder import specialise
 from anfgrad.ir.carrier import carry, without_tokens
 from anfgrad.ir.evaluator import Evaluator
 from anfgrad.ir.graph import START, Graph
+from anfgrad.ir.memory_spaces import on_device
 from anfgrad.ir.types import Type
 from anfgrad.passes.closures import as_params, lift_closures, own_arrays
 from anfgrad.passes.state import Accesses, accesses, in_one_order, lower_state
@@ -37,7 +38,7 @@ class Closed:
 
     def operands(self, arguments: Sequence[Any]) -> list[Any]:
         """The inputs of the lifted graph, in the current trace."""
-        state = [parameter.value for parameter in self.touched]
+        state = [on_device(parameter.value) for parameter in self.touched]
         return [*self.lifted[1], *state, *arguments, *[None] * bool(self.graph.effects)]
 
     def commit(self, outputs: Sequence[Any]) -> Any:

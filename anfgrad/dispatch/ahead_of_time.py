@@ -1,12 +1,14 @@
 """`step.lower(*args)` and what it compiles to, as JAX's stages but for a whole schedule."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
 
 from anfgrad.backend_xla.executables import Executable
 from anfgrad.dispatch import reasons
+from anfgrad.dispatch.specialisation import Specialisation
 from anfgrad.dispatch.traces import Trace
 from anfgrad.ir.errors import refuse
 from anfgrad.ir.jax_compat import is_tracing
@@ -18,8 +20,12 @@ from anfgrad.tracer.signature import Arguments
 class OneTrace:
     """Stands for a function's traces in a step that must never compile again."""
 
-    def __init__(self, fn: Callable[..., Any], trace: Trace, arguments: Arguments) -> None:
-        self.fn, self._trace, self._signature = fn, trace, _whatever_the_placement(arguments)
+    def __init__(
+        self, fn: Callable[..., Any], trace: Trace, arguments: Arguments, general: Specialisation
+    ) -> None:
+        """`general` is the specialisation in which no Parameter that is passed is also captured."""
+        self.fn, self._trace, self._signature = fn, trace, arguments.unplaced_key()
+        self._general, self._aliases = general, general.unreplaceable(arguments.parameters)
 
     def __contains__(self, key: Hashable) -> bool:
         return False
@@ -30,20 +36,18 @@ class OneTrace:
             refuse("a step that was compiled ahead of time is called under a transform.", step)
         if trace.guard and (broken := trace.guard.broken()):
             changes = reasons.of_locations(broken)
-        elif _whatever_the_placement(arguments) != self._signature:
+        elif arguments.unplaced_key() != self._signature:
             signature = reasons.Signature(arguments)
             changes = reasons.of_arguments(self.fn, arguments, signature, [trace.signature])
+        elif self._general.unreplaceable(arguments.parameters) != self._aliases:
+            changes = [reasons.Change("the function can tell its Parameters from those it had", "")]
         else:
             return trace
         refuse(f"this call is not the one that was lowered: {reasons.summary(changes)}.", step)
 
-    def count_compilation(self, trace: Trace) -> None:
+    def counting(self, trace: Trace, arguments: Arguments) -> AbstractContextManager[None]:
         """Its one trace was counted when it was compiled."""
-
-
-def _whatever_the_placement(arguments: Arguments) -> Hashable:
-    static = (x for x, hole in zip(arguments.described, arguments.holes or ()) if not hole)
-    return arguments.structure, tuple((x.shape, x.dtype) for x in arguments.types), tuple(static)
+        return nullcontext()
 
 
 class Lowered:

@@ -22,6 +22,7 @@ from anfgrad.ir.errors import leaked_tracer, refuse
 from anfgrad.ir.graph import Graph
 from anfgrad.ir.importer import constrain
 from anfgrad.ir.jax_compat import is_tracing
+from anfgrad.ir.memory_spaces import on_device
 from anfgrad.ir.settings import settings
 from anfgrad.ir.types import TOKEN, Type
 from anfgrad.passes.parallel.sharding_plan import read_spec
@@ -103,7 +104,7 @@ class Specialisation:
 
     def call(self, arguments: Arguments) -> Any:
         """Within another trace, the function is one plain call."""
-        arrays = _constrained(arguments.arrays, self._asked_in)
+        arrays = _constrained(list(map(on_device, arguments.arrays)), self._asked_in)
         if self._options.out_shardings is None and self._options.in_shardings is None:
             return self._closed.call(arrays, None)
         structure: Any

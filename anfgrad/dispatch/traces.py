@@ -5,7 +5,7 @@ import itertools
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from types import MethodType
@@ -15,6 +15,7 @@ import jax
 from jax.tree_util import PyTreeDef
 
 from anfgrad.backend_xla.executables import ExecutableCache
+from anfgrad.backend_xla.shardings import device_count
 from anfgrad.compiler.options import Options
 from anfgrad.dispatch import reasons
 from anfgrad.dispatch.specialisation import Specialisation
@@ -103,7 +104,8 @@ class Traces:
         self._cache: OrderedDict[Hashable, list[Trace]] = OrderedDict()
         # A restored checkpoint commits some arrays, and the next step the rest. Both share a trace.
         self._settled: weakref.WeakValueDictionary[Hashable, Trace] = weakref.WeakValueDictionary()
-        self._recompilations = self._compilations = 0
+        self._recompilations = 0
+        self._counted: list[tuple[Hashable, Trace]] = []
 
     def __contains__(self, key: Hashable) -> bool:
         return key in self._cache
@@ -115,19 +117,30 @@ class Traces:
             self._cache.clear()
             self._settled.clear()
             self.executables = ExecutableCache()
-            self._recompilations = self._compilations = 0
+            self._recompilations, self._counted = 0, []
         _epoch.current(is_stale=True)
 
-    def count_compilation(self, trace: Trace) -> None:
-        """Before a call first runs it."""
-        if self._compilations == (most := self._options.max_compilations):
+    @contextlib.contextmanager
+    def counting(self, trace: Trace, arguments: Arguments) -> Iterator[None]:
+        """Around a trace's compilation. One for NumPy's arrays reuses what JAX's have compiled."""
+        if (most := self._options.max_compilations) is None:
+            yield
+            return
+        places = (getattr(x, "sharding", None) for x in arguments.arrays)
+        key = arguments.unplaced_key(), tuple(s if device_count(s) > 1 else None for s in places)
+        is_new = not any(
+            other is trace or (known == key and (other.guard is None or other.guard.holds()))
+            for known, other in self._counted
+        )
+        if is_new and len(self._counted) == most:
             changes = trace.changes or [reasons.Change("its signature is new", "")]
             refuse(
                 f"`{name_of(self.fn)}` would be compiled again, past max_compilations={most}: "
                 f"{reasons.summary(changes)}.",
                 changes[0].advice or "Raise max_compilations.",
             )
-        self._compilations += 1
+        yield
+        self._counted += [(key, trace)] * is_new
 
     def find(
         self, key: Hashable, arguments: Arguments, specialise: Callable[[], Specialisation]

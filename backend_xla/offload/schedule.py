@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 
-from anfgrad.backend_xla import heap
 from anfgrad.backend_xla.offload.transfers import Transfers
 from anfgrad.backend_xla.placement import Placement
 from anfgrad.backend_xla.schedule import Schedule
@@ -70,15 +69,7 @@ class OffloadingSchedule(Schedule):
     def __call__(self, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
         slots = self._slots(arrays)
         host = self._on_host(slots)
-        for position, (executable, inputs, written, freed) in enumerate(self._program):
-            self._move(position, slots, host)
-            if position in self._trims:
-                heap.trim()
-            slots[written] = executable(*inputs(slots))
-            if self.waits and written.start < written.stop:
-                slots[written.start].block_until_ready()
-            for i in freed:
-                slots[i] = None
+        self._run(slots, lambda position: self._move(position, slots, host))
         self._move(len(self._program), slots, host)
         for i in self._leaving:
             slots[i] = host[i]

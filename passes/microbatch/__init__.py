@@ -54,7 +54,10 @@ def window_for(lengths: frozenset[int], slices: float, target: Target) -> Window
 
 def split_batches(graph: Graph, target: Target) -> tuple[Graph, tuple[Split, ...]]:
     splits: list[Split] = []
-    slicer, resizer = functools.cache(slicer_for), functools.cache(Resizer)
+    slicer, resizer = (
+        functools.cache(slicer_for),
+        functools.cache(functools.partial(Resizer, target)),
+    )
 
     @functools.cache
     def in_slices(region: Graph, mark: ops.Microbatches) -> tuple[Graph, Split | None]:

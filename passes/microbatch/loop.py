@@ -5,12 +5,13 @@ import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from jax import Array, lax
+from jax import lax
 
-from anfgrad.ir import jax_compat, ops
+from anfgrad.ir import ops
 from anfgrad.ir.builder import Builder
 from anfgrad.ir.graph import Atom, Const, Graph, Node, Var, free_vars, fresh, types_of
 from anfgrad.ir.importer import apply
+from anfgrad.ir.jax_compat import add_cotangents
 from anfgrad.ir.types import Type, strong, summing_dtype
 from anfgrad.passes.extract import extract
 from anfgrad.passes.microbatch.resize import Resizer, Window, Writer, put
@@ -120,7 +121,7 @@ def _trip(
         if v not in new:
             new[v], operand = writer.values[v], [old[v], writer.values[v]]
             if state is SUMMED:
-                new[v] = apply(builder, _plus, operand, source)
+                new[v] = apply(builder, add_cotangents, operand, source)
             elif isinstance(state, int):
                 new[v] = apply(builder, put, [*operand, writer.start], source, state, window)
     following = apply(builder, lax.add, [writer.start, Const.number(window.size, np.int32)], source)
@@ -136,10 +137,6 @@ def _adding(graph: Graph, positions: Sequence[int], types: Sequence[Type]) -> Gr
     for node in graph.nodes:
         builder.add(node)
         for total in (total for total, term in waiting.items() if term in node.outputs):
-            sums[total] = apply(builder, _plus, [total, waiting[total]], node.source)
-    outputs = [sums.get(x) or apply(builder, _plus, [x, waiting[x]], None) for x in totals]
+            sums[total] = apply(builder, add_cotangents, [total, waiting[total]], node.source)
+    outputs = [sums.get(x) or apply(builder, add_cotangents, [x, waiting[x]], None) for x in totals]
     return builder.finish((*graph.params, *totals), (*terms, *outputs), graph.name)
-
-
-def _plus(total: Array, term: Array) -> Array:
-    return jax_compat.add_cotangents(total, term.astype(total.dtype))

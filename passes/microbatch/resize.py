@@ -17,9 +17,10 @@ from anfgrad.ir.graph import Atom, Graph, Node, Op, Var, is_scalar
 from anfgrad.ir.importer import apply
 from anfgrad.ir.random_bits import bits_in_slice
 from anfgrad.ir.source import Source
-from anfgrad.ir.types import Type
+from anfgrad.ir.target import Target
+from anfgrad.ir.types import Type, summing_dtype
 from anfgrad.passes.chunk.slicing import sliced_op
-from anfgrad.passes.microbatch.slicing import SUMMED, WHOLE, Slicing, State, States, Step
+from anfgrad.passes.microbatch.slicing import LATE, SUMMED, WHOLE, Slicing, State, States, Step
 from anfgrad.passes.stacks.nodes import blank
 
 
@@ -34,8 +35,9 @@ class Window(NamedTuple):
     size: int
 
     def sliced(self, type: Type, state: State) -> Type:
+        """A term of a sum is never narrower than float32."""
         if not isinstance(state, int):
-            return type
+            return type.update(dtype=summing_dtype(type)) if state is SUMMED else type
         shape = list(type.shape)
         shape[state] = shape[state] // self.length * self.size
         return type.update(shape=tuple(shape))
@@ -89,13 +91,22 @@ def _bits(keys: Array, start: Array, whole: Type, axis: int, window: Window) -> 
     return bits_in_slice(keys, whole, axis, _positions(start, whole.shape[axis], window))
 
 
+def _is_narrow(x: Atom) -> bool:
+    return summing_dtype(x.type) != x.type.dtype
+
+
+def _scattered(table: Array, indices: Array, updates: Array, op: ops.Prim) -> Array:
+    numbers, mode = op.params["dimension_numbers"], op.params["mode"]
+    return lax.scatter_add(table, indices, updates, numbers, mode=mode)
+
+
 def _on_the_first_slice(x: Array, start: Array) -> Array:
     return lax.select(start == 0, x, jnp.zeros_like(x))
 
 
 class Resizer:
-    def __init__(self, window: Window) -> None:
-        self.window = window
+    def __init__(self, target: Target, window: Window) -> None:
+        self.target, self.window = target, window
         self.graph = functools.cache(self._graph)
 
     def _graph(self, slicing: Slicing, results: States) -> Graph:
@@ -126,14 +137,20 @@ class Writer:
         if (state := self._slicing.state.get(atom, WHOLE)) == wanted:
             return value
         if wanted is WHOLE:  # Only an estimate writes a late node, and needs no true operands.
-            return blank(self.builder, atom.type, source) if isinstance(state, int) else value
+            return blank(self.builder, atom.type, source) if state is not LATE else value
         if wanted is not SUMMED:
             return self.taken(value, wanted, source)
         made = self.builder.producer.get(value)
         fill = made.inputs[0] if made and made.op.name == "broadcast_in_dim" else value
+        value = self._wide(value, source)
         if is_scalar(fill) and fill.scalar == 0:
             return value
         return apply(self.builder, _on_the_first_slice, [value, self.start], source)
+
+    def _wide(self, x: Atom, source: Source) -> Atom:
+        if not _is_narrow(x):
+            return x
+        return apply(self.builder, lax.convert_element_type, [x], source, np.float32)
 
     def taken(self, whole: Atom, axis: State, source: Source) -> Atom:
         return apply(self.builder, take, [whole, self.start], source, axis, self._window)
@@ -147,6 +164,16 @@ class Writer:
             op, inputs = self._holder(op, step), [self.start, *inputs]
         elif isinstance(op, Attention) and axis is not None:
             op, inputs = self._attention(op, inputs, axis, source)
+            pairs = zip(self.builder.emit(op, inputs, op.output_types, source), step.outputs)
+            results = [self._wide(x, source) if state is SUMMED else x for x, state in pairs]
+        elif isinstance(op, ops.Prim) and SUMMED in step.outputs and _is_narrow(node.outputs[0]):
+            if is_product := "preferred_element_type" in op.params:
+                op = op.with_params(preferred_element_type=types[0].dtype)
+            # XLA's CPU back end lacks some products from 16 bits to 32.
+            if not is_product or self._resizer.target.widens_products:
+                inputs = [self._wide(x, source) for x in inputs]
+            if op.name == "scatter-add":  # Its own sum is spelled out, in the narrow type.
+                results = [apply(self.builder, _scattered, inputs, source, op)]
         elif isinstance(op, ops.Prim) and flow and axis is not None:
             where = node.outputs[0].type, axis, self._window
             if op.name == "random_bits" and step.inputs == (WHOLE,):

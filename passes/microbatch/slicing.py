@@ -15,7 +15,6 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 import jax.numpy as jnp
-import numpy as np
 
 from anfgrad.ir import ops
 from anfgrad.ir.analysis.axis_flow import AxisFlow, Kind, axis_flows
@@ -235,16 +234,15 @@ def _shifted(states: Sequence[State], by: int) -> States:
 
 
 def _linear(node: Node) -> Iterator[Step]:
-    """Where the sum of the terms' results is the result of the sum, infinities included."""
+    """Where the sum of the terms' results is the result of the sum, infinities included.
+
+    No cast is: a total must be rounded once, and may overflow or vanish where its terms do not.
+    """
     name, (first, *others) = node.op.name, node.inputs
-    dtypes = first.type.dtype, node.outputs[0].type.dtype
-    is_float = all(jnp.issubdtype(dtype, jnp.floating) for dtype in dtypes)
+    is_float = jnp.issubdtype(first.type.dtype, jnp.floating)
     summed = [False] * len(node.inputs)
     if name in _LINEAR:
         summed = [i < (_LINEAR[name] or math.inf) for i in range(len(summed))]
-    elif name == "convert_element_type":
-        # A float16 sum may overflow where its terms do not, and loss scaling looks for that.
-        summed = [is_float and dtypes[0] != np.float16]
     elif name in ("mul", "div") and is_float and _is_plain_factor(others[0]):
         summed = [True, False]
     elif name == "mul" and is_float and _is_plain_factor(first):

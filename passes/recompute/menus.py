@@ -77,7 +77,8 @@ class Menus:
         # Stands for a piece where its graphs must not be kept alive.
         numbers = itertools.count()
         self.number: Callable[[Piece | OnASlice], int] = functools.cache(lambda _: next(numbers))
-        self.slicer, self._resizer = JointSlicer(costs.target), functools.cache(Resizer)
+        self.slicer = JointSlicer(costs.target)
+        self._resizer = functools.cache(functools.partial(Resizer, costs.target))
         self._cuts = functools.cache(self._all_cuts)
         self._at_size = functools.cache(self._estimates_at_size)
 

@@ -142,12 +142,15 @@ def test_attention_compiles_with_no_array_of_scores(name, kernel):
     assert report.peak_bytes < 4 * 16 * 4096**2 * 2
 
 
-def test_a_llama_s_state_and_cudnn_s_attention_fit_by_offloading_and_by_microbatches():
-    sizes = {"layers": 4, "width": 512, "heads": 8, "hidden": 2048, "vocab": 2048, "batch": 16}
-    row = offload.measure(Case("llama_1b", sizes | {"length": 64}), "l4", 0.7, 0, offload=True)
+def test_a_llama_fits_in_less_than_its_state_takes():
+    sizes = {"layers": 4, "width": 512, "heads": 8, "hidden": 2048, "vocab": 2048, "length": 64}
+    row = offload.measure(Case("llama_1b", sizes), "l4", 0.7, 0, offload=True)
     assert row["planned peak MiB"] <= 0.7 * 1024 * row["arguments GiB"] and row["host GiB"] > 0
-    there = jax.sharding.SingleDeviceSharding(*ag.target_devices("h100"))
-    model = workloads.shapes_of(Case("llama_1b", sizes | {"length": 2048}).build)
-    args = jax.tree.map(lambda x: x.update(sharding=there), (model.params, model.batch))
-    text = str(ag.compile(ag.grad(model.loss), memory_budget="min").explain(*args))
-    assert "16 slices of 1 out of 16" in text and "fused by cuDNN" in text
+
+
+def test_cudnn_s_attention_runs_in_microbatches():
+    sizes = {"layers": 3, "width": 128, "heads": 2, "length": 1024, "batch": 8}
+    model = workloads.shapes_of(Case("gpt", sizes, bfloat16=True).build)
+    step = ag.compile(ag.grad(model.loss), memory_budget="min", target="h100")
+    text = str(step.explain(model.params, model.batch))
+    assert "8 slices of 1 out of 8" in text and "fused by cuDNN" in text

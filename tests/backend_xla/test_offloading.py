@@ -98,6 +98,7 @@ def observed_device_peak(step, *args):
     return max(peaks)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("system", [ag, jax])
 @pytest.mark.parametrize("optimizer", [ADAM, CLIPPED], ids=["adam", "clipped"])
 def test_a_step_trains_in_less_memory_than_its_state_takes(optimizer, system):
@@ -126,6 +127,7 @@ def test_offloaded_state_stays_on_the_host_and_later_calls_compile_and_move_noth
     assert sum(call.args[0].nbytes for call in moved.call_args_list) == report.transferred_bytes
 
 
+@pytest.mark.slow
 def test_it_offloads_the_least_that_fits_and_optimizer_state_before_weights():
     args = arguments()
     reports = [offloading(step_of(ag), share, args).explain(*args) for share in (3, 0.9, 0.5)]
@@ -157,6 +159,7 @@ def test_a_value_is_fetched_a_launch_ahead_and_freed_a_launch_behind():
     assert sends and all(gap.start > gap.after + 1 for gap in sends)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rate", "is_offloaded"), [(1e15, True), (1e3, False)])
 def test_the_link_is_weighed_against_recomputing(rate, is_offloaded):
     def mixing(weights, x):  # Microbatches would be cheaper than either.
@@ -170,6 +173,7 @@ def test_the_link_is_weighed_against_recomputing(rate, is_offloaded):
         assert bool(step.explain(*args).host_bytes) == is_offloaded
 
 
+@pytest.mark.slow
 def test_state_can_be_made_straight_where_it_belongs():
     shapes = jax.eval_shape(arguments)
     step = offloading(step_of(ag), 0.4, shapes)
@@ -182,6 +186,7 @@ def test_state_can_be_made_straight_where_it_belongs():
     assert on_host(state) == before and not compiled
 
 
+@pytest.mark.slow
 def test_weights_that_no_layer_repeats_are_updated_one_by_one():
     def unlike(weights, x):
         for w in weights:
@@ -196,6 +201,7 @@ def test_weights_that_no_layer_repeats_are_updated_one_by_one():
     assert_close(trained(step, given()), trained(jax.jit(step_of(jax, loss=unlike)), given()), 1e-4)
 
 
+@pytest.mark.slow
 def test_state_is_followed_when_results_come_in_another_order_and_nothing_is_donated():
     def step(state, weights, x):
         weights, state, value = step_of(ag)(weights, state, x)
@@ -211,6 +217,7 @@ def test_state_is_followed_when_results_come_in_another_order_and_nothing_is_don
     assert not compilations and len(compiled._last[1].specialisation._executions) == 1
 
 
+@pytest.mark.slow
 def test_accumulation_in_a_scan_offloads_within_each_trip():
     def step(system, weights, state, x):
         def add(total, part):
@@ -226,6 +233,7 @@ def test_accumulation_in_a_scan_offloads_within_each_trip():
     assert "Offloaded" in str(compiled.explain(*arguments()))
 
 
+@pytest.mark.slow
 def test_parameters_move_to_the_host_and_are_still_usable():
     weights, state, x = arguments()
     parameters, held = jax.tree.map(ag.Parameter, (weights, state)), weights[0]["up"]
@@ -251,6 +259,7 @@ def test_parameters_move_to_the_host_and_are_still_usable():
         assert_close(ag.compile(lambda: same.value - 1)(), jnp.asarray(before), 1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("donated", [(), (0, 1)])
 def test_nnx_objects_train_offloaded(donated):
     class Model(nnx.Module):
@@ -336,6 +345,7 @@ def test_a_checkpoint_s_offloading_policy_is_obeyed(system):
         assert step.explain(weights, x).host_bytes >= (DEPTH - 1) * x.nbytes
 
 
+@pytest.mark.slow
 def test_a_refusal_says_when_offloading_would_cure_it():
     args = arguments()
     for share, is_cured in ((0.6, True), (0.01, False)):
@@ -346,6 +356,7 @@ def test_a_refusal_says_when_offloading_would_cure_it():
         assert ("offload=True" in str(refusal.value)) == is_cured
 
 
+@pytest.mark.slow
 def test_a_refusal_with_offloading_names_a_budget_that_works():
     args = arguments()
     with pytest.raises(ag.MemoryBudgetError) as refusal:
@@ -366,3 +377,15 @@ def test_a_plan_that_needs_more_host_memory_than_there_is_is_refused_before_anyt
         step(*args)
     assert not any(x.is_deleted() for x in jax.tree.leaves(args))
     assert step.explain(*args).host_bytes > 2**16
+
+
+def test_state_on_the_host_serves_shapes_eager_gradients_and_plain_python():
+    w, x = jax.device_put(jnp.eye(2), host()), jnp.ones(2)
+    step = ag.compile(lambda w, x: (x @ w).sum())
+    assert jax.eval_shape(step, w, x).shape == ()
+    with jax.disable_jit():
+        assert step(w, x) == 2
+    parameter = ag.Parameter(w)
+    optimizer = ag.Optimizer(optax.sgd(1.0, momentum=0.5), [parameter])
+    optimizer.update(ag.grad(lambda: (x @ parameter).sum(), None, weights=[parameter])())
+    assert_close(parameter.value, jnp.eye(2) - 1)

@@ -181,3 +181,22 @@ def test_a_second_process_takes_every_executable_from_the_persistent_cache(tmp_p
 
     count, _ = requests_and_hits()
     assert count > 0 and requests_and_hits() == (count, count)
+
+
+def test_a_parameter_that_was_both_passed_and_captured_cannot_be_swapped():
+    teacher, student = ag.Parameter(1.0), ag.Parameter(5.0)
+    gap = ag.compile(lambda model: model.value - teacher.value)
+    for lowered, other, expected in ((teacher, student, 0), (student, teacher, 4)):
+        compiled = gap.lower(lowered).compile()
+        assert compiled(lowered) == expected
+        with pytest.raises(ag.CompileError, match="not the one that was lowered"):
+            compiled(other)
+
+
+def test_a_padded_function_has_the_stages_too():
+    pad = ag.Pad({"x": 0}, [8])
+    step = ag.compile(lambda x, n, mask: n * (x * mask).sum(), static_argnums=1, pad=pad)
+    assert step.eval_shape(jnp.ones(3), 2).shape == ()
+    assert (
+        step.lower(jnp.ones(3), 2).compile({"xla_embed_ir_in_executable": True})(jnp.ones(5)) == 10
+    )

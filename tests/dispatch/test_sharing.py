@@ -12,6 +12,7 @@ from unittest import mock
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import anfgrad as ag
@@ -61,7 +62,7 @@ def test_the_work_goes_with_the_function():
 
 
 def test_clearing_the_cache_reaches_every_wrapper():
-    table = jnp.ones(2).__array__().copy()
+    table = np.ones(2, np.float32)
     fn = lambda x: x + table
     first, second = ag.compile(fn), ag.compile(fn)
     assert first(1.0)[0] == second(1.0)[0] == 2
@@ -89,6 +90,7 @@ def test_updates_of_an_equinox_module_share_one_trace_that_holds_none_of_them():
     assert ag.compile(Scaled(jnp.float32(2), 3))(2.0) == 64
     assert ag.compile(models[0]).lower(1.0).compile()(3.0) == 9
     assert ag.compile(models[1].head)(jnp.ones(4)).shape == (2,)
+    assert ag.compile(models[2].head).eval_shape(jnp.ones(4)).shape == (3,)
     weight = weakref.ref(models[0].weight)
     del models
     gc.collect()
@@ -102,7 +104,9 @@ def test_one_compilation_too_many_says_what_changed():
     for _ in range(2):
         with pytest.raises(ag.CompileError, match=r"test_sharing.py.*max_compilations=2.*`tokens`"):
             step(jnp.ones(3))
-    assert step(jnp.ones(2)) == 2
+    assert step(jnp.ones(2)) == step(np.ones(2, np.float32)) == 2
+    with pytest.raises(ag.CompileError, match="max_compilations"):
+        step.lower(jnp.ones(4)).compile()
     with pytest.raises(ag.CompileError, match="at least 1"):
         ag.compile(jnp.sin, max_compilations=0)
 

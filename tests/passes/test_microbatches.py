@@ -75,7 +75,8 @@ def agree(loss, *args, system=ag, tolerance=1e-4, **options):
     return report
 
 
-@pytest.mark.parametrize("system", [ag, pytest.param(jax, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("system", [ag, jax])
 @pytest.mark.parametrize("name", LOSSES)
 def test_any_loss_is_exact(name, system):
     def loss(weights, batch):
@@ -109,6 +110,7 @@ def test_slices_need_not_divide_evenly():
     assert any(x.window.length % x.window.size for x in splits(report))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("impl", ["threefry2x32", "rbg"])
 def test_dropout_draws_the_masks_of_the_whole_batch(impl):
     def loss(weights, x, key):
@@ -123,6 +125,7 @@ def test_dropout_draws_the_masks_of_the_whole_batch(impl):
         agree(loss, *args)
 
 
+@pytest.mark.slow
 def test_attention_s_dropout_follows_each_example_s_position():
     def loss(weights, x, key):
         for w, own in zip(weights, jax.random.split(key, len(weights))):
@@ -136,6 +139,7 @@ def test_attention_s_dropout_follows_each_example_s_position():
     assert executed(final_graph(report))["attention"]
 
 
+@pytest.mark.slow
 def test_batch_statistics_are_split_around_and_not_through():
     def loss(weights, x):
         x = through(weights[:3], x)
@@ -160,6 +164,7 @@ def test_effects_happen_once():
     assert splits(report) and seen == [(16,), float(value)]
 
 
+@pytest.mark.slow
 def test_results_for_each_example_and_a_penalty_on_the_weights_come_whole():
     def loss(weights, x):
         y = through(weights, x, lambda w, x: layer(w, x * jnp.exp(w["up"][:, 0])))
@@ -169,6 +174,7 @@ def test_results_for_each_example_and_a_penalty_on_the_weights_come_whole():
     agree(loss, layers(3), batch_of(8)["x"], has_aux=True, argnums=(0, 1))
 
 
+@pytest.mark.slow
 def test_narrow_gradients_are_summed_in_float32():
     """In bfloat16, a sum of 32 equal terms of this size would be far off."""
 
@@ -183,6 +189,31 @@ def test_narrow_gradients_are_summed_in_float32():
     assert totals and all(type.dtype == jnp.float32 for type in totals)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [jnp.float8_e4m3fn, jnp.float16])
+def test_a_gradient_is_rounded_once_and_not_for_each_slice(dtype):
+    """Each slice's term would round to zero."""
+    scale = 2 * float(jnp.finfo(dtype).smallest_subnormal) / 64
+
+    def loss(weights, x):
+        for w in weights:
+            x = x + jnp.tanh(x @ w.astype(dtype).astype(jnp.float32))
+        return scale * x.sum()
+
+    args = [jnp.zeros((8, 8))] * 3, jnp.ones((32, 4, 8))
+    found, report = smallest(ag.grad(loss), *args)
+    assert splits(report) and np.all(found)
+    np.testing.assert_array_equal(found, jax.grad(loss)(*args))
+
+
+@pytest.mark.slow
+def test_a_transformer_in_mixed_precision():
+    model = workloads.gpt(layers=3, width=16, heads=2, length=32, batch=8, vocab=20)
+    with attention.in_tiles():
+        agree(*workloads.in_bfloat16(model), tolerance=5e-2)
+
+
+@pytest.mark.slow
 def test_a_float16_gradient_that_overflows_only_as_a_whole_is_still_infinite():
     def loss(weights, x):
         for w in weights:
@@ -195,6 +226,7 @@ def test_a_float16_gradient_that_overflows_only_as_a_whole_is_still_infinite():
     assert np.isinf(found).all()
 
 
+@pytest.mark.slow
 def test_a_scan_over_time_is_split_along_its_examples():
     model = workloads.lstm(length=16, width=32, batch=16, features=4)
     report = agree(model.loss, model.params, model.batch)
@@ -211,6 +243,7 @@ def test_convolutions_run_as_launches_and_not_in_a_loop_of_xla_s():
     assert not any(op.graph.name == ops.MICROBATCH for op in loops)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", [cheap_launches, accelerator])
 def test_it_composes_with_the_user_s_own_accumulation(where):
     def step(system, weights, halves):

@@ -170,6 +170,7 @@ def _random_traits(rng, is_accelerator):
         # Whatever the plan, it runs on a CPU.
         "devices_share_threads": True,
         "misreads_negative_padding": True,
+        "widens_products": True,
     }
     traits |= {"tile_bytes": traits["smallest_chunk_bytes"], "longest_masked_tile": 2}
     traits |= {"looped_kernel_seconds": 0, "smallest_offloaded_bytes": 1}

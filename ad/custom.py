@@ -13,7 +13,7 @@ from anfgrad.ir.builder import Builder
 from anfgrad.ir.errors import CompileError
 from anfgrad.ir.graph import Atom, Graph, Node, Op, fresh, types_of
 from anfgrad.ir.importer import without_custom_rules
-from anfgrad.ir.jax_compat import CUSTOM_VJP
+from anfgrad.ir.jax_compat import takes_every_cotangent
 from anfgrad.ir.types import is_differentiable
 
 
@@ -26,7 +26,7 @@ def custom_k(node: Node, op: ops.Custom, active: Flags, seeds: Flows) -> KGraph:
     if seeds == _all_seeds(node):
         return traced_rule(op, active) or leaf_k(node, active, seeds)
     # JAX runs a `bwd` anew for each use, and by now what it closes over may have changed.
-    if op.original.name == CUSTOM_VJP and not op.original.params["symbolic_zeros"]:
+    if takes_every_cotangent(op.original.primitive, op.original.params):
         return _with_fewer_seeds(custom_k(node, op, active, _all_seeds(node)), node, seeds)
     return leaf_k(node, active, seeds)
 

@@ -65,6 +65,6 @@ def _devices(target: Target, count: int) -> tuple[jax.Device, ...]:
         topology=f"1x1x{count}",
     )
     # Only a compilation shows whether ptxas and libdevice are there.
-    there = jax.sharding.SingleDeviceSharding(topology.devices[0])
+    there = jax.sharding.make_single_device_sharding(topology.devices[0])
     jax.jit(jax.lax.sin).lower(jax.ShapeDtypeStruct((), "float32", sharding=there)).compile()
     return tuple(topology.devices)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Self
 
 import jax
-from jax.sharding import Sharding, SingleDeviceSharding
+from jax.sharding import Sharding, make_single_device_sharding
 
 from anfgrad.backend_xla.boundary import Boundary
 from anfgrad.backend_xla.partition import Part
@@ -32,7 +32,7 @@ class Placement:
         on_one_device = not planned and [getattr(s, "num_devices", 0) for s in given] in ([], [1])
         default = next(iter(given), boundary.moved_to) if on_one_device else None
         if on_one_device and any(is_on_host(v.type) for node in step.nodes for v in node.outputs):
-            default = default or SingleDeviceSharding(boundary.device())  # To name its memories.
+            default = default or make_single_device_sharding(boundary.device())  # To name its memories.
         results = (x for x in step.outputs if x.type is not TOKEN)
         asked = {x: s for x, s in zip(results, boundary.out_shardings, strict=True) if s}
         may_split = bool(planned) or (on_one_device and {*asked.values()} <= {default})

@@ -94,7 +94,7 @@ def arguments(case: Case, device: jax.Device, optimizer: optax.GradientTransform
         with jax.default_device(device):
             loss, params, batch = case.build()
             return loss, jax.device_put((params, optimizer.init(params), batch), device)
-    workload, there = shapes_of(case.build), jax.sharding.SingleDeviceSharding(device)
+    workload, there = shapes_of(case.build), jax.sharding.make_single_device_sharding(device)
     shapes = argument_shapes(workload, optimizer)
     return workload.loss, jax.tree.map(lambda shape: shape.update(sharding=there), shapes)
 

@@ -86,7 +86,7 @@ class Step:
 
     def on_card(self, name: str) -> Row:
         built = self.recipe(shapes_only=True)
-        there = jax.sharding.SingleDeviceSharding(ag.target_devices(name)[0])
+        there = jax.sharding.make_single_device_sharding(ag.target_devices(name)[0])
         args = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=there), built.args
         )

@@ -134,7 +134,8 @@ class Evaluator:
         def body(carried: list[Any], x: list[Any]) -> tuple[list[Any], list[Any]]:
             return op.split_outputs(self.run(op.graph, [*consts, *carried, *x]))
 
-        last, ys = lax.scan(body, init, xs, op.length, op.reverse, op.unroll)
+        with jax_compat.scans_with_carries():
+            last, ys = lax.scan(body, init, xs, op.length, op.reverse, op.unroll)
         return [*last, *ys]
 
     def while_loop(self, op: ops.While, consts: list[Any], init: list[Any]) -> list[Any]:

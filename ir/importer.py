@@ -1,6 +1,7 @@
 """Jaxprs to graphs. Calls, branches and loops become our nodes, and the rest stay primitives."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
@@ -41,7 +42,7 @@ def trace(
         return without_tokens(results)
 
     on_arrays.__name__ = on_arrays.__qualname__ = name
-    with keeping_width(*types):
+    with keeping_width(*types), jax_compat.scans_with_carries():
         jaxpr = jax.make_jaxpr(on_arrays)(*(type for type in types if type is not TOKEN))
     if within_limits:
         check_limits(jaxpr)
@@ -70,7 +71,7 @@ def inline_custom(builder: Builder, node: Node) -> Sequence[Atom]:
     """The function's nodes take the call's phase, and its line if they have none of the user's."""
     op, call = node.op, node.source
     assert isinstance(op, ops.Custom)
-    if call is None or not _is_users(op.original.params["call_jaxpr"]):
+    if call is None or not _is_users(jax_compat.custom_body(op.original.params)):
         return builder.inline(op.graph, node.inputs, call)
     nodes = tuple(
         inner._replace(source=call._replace(traceback=(inner.source or call).traceback))
@@ -112,8 +113,9 @@ class _Importer:
                 Const.of(a.val, _type(a)) if isinstance(a, Literal) else values[a] for a in atoms
             ]
 
-        for eqn in jaxpr.eqns:
-            handler = _HANDLERS.get(eqn.primitive.name, _Importer.primitive)
+        for eqn in map(jax_compat.in_classic_form, jaxpr.eqns):
+            name = jax_compat.name_of(eqn.primitive, eqn.params)
+            handler = _HANDLERS.get(name, _Importer.primitive)
             values.update(zip(eqn.outvars, handler(self, eqn, read(eqn.invars)), strict=True))
         return read(jaxpr.outvars)
 
@@ -226,10 +228,12 @@ class _Importer:
     def custom(self, eqn: JaxprEqn, inputs: list[Atom]) -> Sequence[Atom]:
         original = ops.Prim.of(eqn.primitive, eqn.params, eqn.ctx, eqn.effects)
         nothing = jax.checkpoint_policies.nothing_saveable
-        jaxpr, outer_caller = eqn.params["call_jaxpr"], self.caller
-        if not _is_users(jaxpr):
+        name, outer_caller = jax_compat.name_of(eqn.primitive, eqn.params), self.caller
+        if not _is_users(jax_compat.custom_body(eqn.params)):
             self.caller = self.source(eqn)
-        graph = self.subgraph(jaxpr, eqn, eqn.primitive.name, policy=nothing)
+        with keeping_width(*types_of(inputs)):
+            jaxpr = jax_compat.custom_program(eqn)
+        graph = self.subgraph(jaxpr, eqn, name, policy=nothing)
         self.caller = outer_caller
         return self.emit(ops.Custom(without_custom_rules(graph), original, original), eqn, inputs)
 
@@ -245,6 +249,12 @@ class _Importer:
         carries += _has_effects(eqn)
         op = ops.Scan(body, params["length"], consts, carries, params["reverse"], params["unroll"])
         return self.emit(op, eqn, inputs, token_at)
+
+    def carryless_scan(self, eqn: JaxprEqn, inputs: list[Atom]) -> Sequence[Atom]:
+        """Only a jaxpr that was traced outside anfgrad holds one."""
+        loop = functools.partial(jax_compat.carryless_scan, eqn.params)
+        with keeping_width(*types_of(inputs)):
+            return self.inline(jax.make_jaxpr(loop)(*types_of(inputs)), eqn, inputs)
 
     def while_loop(self, eqn: JaxprEqn, inputs: list[Atom]) -> Sequence[Atom]:
         test_jaxpr, body_jaxpr = eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]
@@ -295,12 +305,13 @@ class _Importer:
 
 _HANDLERS: dict[str, Callable[[_Importer, JaxprEqn, list[Atom]], Sequence[Atom]]] = {
     jax_compat.JIT: _Importer.jit,
-    jax_compat.CLOSED_CALL: _Importer.call,
+    **dict.fromkeys(jax_compat.PLAIN_CALLS, _Importer.call),
     jax_compat.CHECKPOINT: _Importer.checkpoint,
     jax_compat.CUSTOM_JVP: _Importer.custom,
     jax_compat.CUSTOM_VJP: _Importer.custom,
     "cond": _Importer.cond,
     "scan": _Importer.scan,
+    jax_compat.CARRYLESS_SCAN: _Importer.carryless_scan,
     "while": _Importer.while_loop,
     carrier_p.name: _Importer.ours,
 }

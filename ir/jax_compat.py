@@ -19,12 +19,16 @@ from jax.extend import linear_util
 from jax.extend.core import (
     ClosedJaxpr,
     Jaxpr,
+    JaxprEqn,
     Primitive,
     find_top_trace,
     get_opaque_trace_state,
+    jaxpr_as_fun,
+    jaxprs_in_params,
     set_current_trace,
     take_current_trace,
 )
+from jax.extend.core.primitives import name_p, remat_p
 from jax.extend.random import threefry2x32_p
 from jax.extend.source_info_util import NameStack
 from jax.interpreters.ad import add_jaxvals_p, zeros_like_aval
@@ -101,7 +105,16 @@ class _Interceptor:
         is_custom = name in ("process_custom_jvp_call", "process_custom_vjp_call")
         if is_custom and self._is_wanted():
             return functools.partial(self._intercept, name)
+        if name == "process_primitive":
+            return self._process_primitive
         return getattr(self.intercepted, name)
+
+    def _process_primitive(self, primitive: Primitive, operands: Any, params: Params) -> Any:
+        """Under `jax_custom_vjp3`, a custom call arrives as any other primitive does."""
+        if _kind(params) in _HI_CUSTOM and self._is_wanted():
+            with set_current_trace(self.intercepted):
+                return self._handle(lambda *args: bind(primitive, params, args), operands)
+        return self.intercepted.process_primitive(primitive, operands, params)
 
     def _intercept(self, method: str, *arguments: Any, **options: Any) -> Any:
         def call(*operands: jax.Array) -> Any:
@@ -116,6 +129,12 @@ class _Interceptor:
 type_and_placement = operator.attrgetter("aval", "sharding", "committed")
 
 
+def is_single_device(sharding: jax.sharding.Sharding) -> bool:
+    if hasattr(jax.sharding, "is_single_device_sharding"):  # JAX 0.12 deprecates the class.
+        return bool(jax.sharding.is_single_device_sharding(sharding))
+    return isinstance(sharding, jax.sharding.SingleDeviceSharding)
+
+
 def add_cotangents(a: jax.Array, b: jax.Array) -> jax.Array:
     """The `add_any` primitive, which tells a sum of cotangents from the user's own `add`."""
     return add_jaxvals_p.bind(a, b)  # type: ignore[no-any-return]
@@ -128,12 +147,14 @@ def zeros_of(type: Any) -> jax.Array:
 
 # Equations and their programs.
 
-JIT, CLOSED_CALL, CHECKPOINT = "jit", "closed_call", "remat2"
+JIT, CHECKPOINT = "jit", "remat2"
+PLAIN_CALLS = ("closed_call", "eval_jaxpr")  # JAX 0.11 renames it.
 SHARD_MAP, PURE_CALLBACK = "shard_map", "pure_callback"
 CUDNN_ATTENTION = ("dot_product_attention_fwd_wrapper", "dot_product_attention_bwd_wrapper")
 CUSTOM_JVP, CUSTOM_VJP = "custom_jvp_call", "custom_vjp_call"
+HI_PRIMITIVE = "call_hi_primitive"
 # These stay opaque in our IR, though each holds a program that may have loops and barriers.
-WITH_A_PROGRAM = frozenset({SHARD_MAP, "custom_linear_solve", "call_hi_primitive"})
+WITH_A_PROGRAM = frozenset({SHARD_MAP, "custom_linear_solve", HI_PRIMITIVE})
 DEBUG_CALLBACKS = frozenset({"debug_print", "debug_callback"})
 CALLBACKS = DEBUG_CALLBACKS | {"io_callback", PURE_CALLBACK}
 # These give another result on every run, though JAX lists no effect for them.
@@ -194,6 +215,99 @@ def cache_anchor() -> Jaxpr:
 @functools.cache
 def _empty_jaxpr() -> Jaxpr:
     return jax.make_jaxpr(lambda: None)().jaxpr
+
+
+# JAX's coming defaults: `jax_scan3`, `jax_remat3`, `jax_custom_vjp3` and `jax_custom_jvp3`. Under
+# them a loop, a checkpoint or a custom call is one `HI_PRIMITIVE`, whose parameter is an object of
+# a class that JAX does not export.
+
+CARRYLESS_SCAN = "scan3"
+_HI_CUSTOM = {"CustomJVPTraced": CUSTOM_JVP, "CustomVJPTraced": CUSTOM_VJP}
+_HI_NAMES = {**_HI_CUSTOM, "Scan3": CARRYLESS_SCAN}
+# Only this object sets the flag for one thread.
+_scan3: Any = jax.config._value_holders["jax_scan3"]
+
+
+def _kind(params: Params) -> str | None:
+    """The name of a hi primitive's class, if that is JAX's own."""
+    kind = type(params.get("_prim"))
+    return kind.__name__ if kind.__module__.startswith("jax.") else None
+
+
+def scans_with_carries() -> contextlib.AbstractContextManager[object]:
+    """Within this, `lax.scan` ignores `jax_scan3`.
+
+    That flag's loop has no gradient and no `vmap`, hides its effects, and ignores `reverse`.
+    """
+    return _scan3(False) if _scan3.value else contextlib.nullcontext()
+
+
+def name_of(primitive: Primitive, params: Params) -> str:
+    """The primitive's name, or what a hi primitive's would be without the flags."""
+    return _HI_NAMES.get(_kind(params) or "", primitive.name)
+
+
+def in_classic_form(eqn: JaxprEqn) -> JaxprEqn:
+    """A checkpoint, or a name for one's policy, as it is without `jax_remat3`."""
+    if eqn.primitive.name != HI_PRIMITIVE:
+        return eqn
+    kind, hi = _kind(eqn.params), eqn.params["_prim"]
+    if kind in ("CheckpointName", "CheckpointNameFwd"):
+        return eqn.replace(primitive=name_p, params={"name": hi.name})
+    if kind == "RematTraced":
+        # In a backward pass, its barrier is an equation of its own.
+        params = {"jaxpr": hi.jaxpr, "policy": hi.policy, "prevent_cse": False}
+        params["differentiated"] = is_rematerialised(eqn.source_info.name_stack)
+        return eqn.replace(primitive=remat_p, params=params)
+    return eqn
+
+
+def programs_in(eqn: JaxprEqn) -> Iterator[Jaxpr]:
+    if (kind := _kind(eqn.params)) in _HI_CUSTOM:
+        return jaxprs_in_params({"body": custom_body(eqn.params)})
+    return jaxprs_in_params(eqn.params["_prim"].params if kind else eqn.params)
+
+
+def custom_body(params: Params) -> ClosedJaxpr:
+    """The trace of a function that has a custom derivative."""
+    body = params["_prim"].traced.jaxpr if "_prim" in params else params["call_jaxpr"]
+    return body  # type: ignore[no-any-return]
+
+
+def custom_program(eqn: JaxprEqn) -> ClosedJaxpr:
+    """The same, over all the equation's operands. A hi primitive has some for its rule alone."""
+    body = custom_body(eqn.params)
+    if len(body.in_avals) == len(eqn.invars):
+        return body
+    hi = eqn.params["_prim"]
+    with eqn.ctx.manager:
+        expand = jax.make_jaxpr(lambda *args: hi.expand(*hi.in_tree.unflatten(args)))
+        return expand(*(var.aval for var in eqn.invars))
+
+
+def takes_every_cotangent(primitive: Primitive, params: Params) -> bool:
+    """Whether this is a `custom_vjp` whose `bwd` gets real zeros for the unused results."""
+    options = params["_prim"].params if "_prim" in params else params
+    return name_of(primitive, params) == CUSTOM_VJP and not options["symbolic_zeros"]
+
+
+def has_custom_rules(function: object) -> bool:
+    """Before JAX 0.12, the flags make `jax.custom_vjp(f)` an instance of another class."""
+    is_flagged = type(function).__name__ in ("custom_jvp3", "custom_vjp3")
+    return is_flagged or isinstance(function, jax.custom_jvp | jax.custom_vjp)
+
+
+def carryless_scan(params: Params, *operands: Any) -> list[jax.Array]:
+    """Runs a `CARRYLESS_SCAN` as a `lax.scan`. What it carries is in refs among the operands."""
+    hi = params["_prim"]
+
+    def body(_: None, rows: list[Any]) -> tuple[None, list[jax.Array]]:
+        args = (x if row is None else row for x, row in zip(operands, rows, strict=True))
+        return None, jaxpr_as_fun(hi.jaxpr)(*args)
+
+    xs = [x if is_sliced else None for x, is_sliced in zip(operands, hi.extensives, strict=True)]
+    with scans_with_carries():
+        return lax.scan(body, None, xs, hi.length, hi.reverse, hi.unroll)[1]
 
 
 # Effects. `scan`, `cond` and `while` reject an effect class that they do not know, so our nodes

@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, NoReturn
 
-from jax.extend.core import ClosedJaxpr, Jaxpr, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr
 
 from anfgrad.ir.carrier import carrier_p
 from anfgrad.ir.errors import CompileError
 from anfgrad.ir.graph import Graph
-from anfgrad.ir.jax_compat import JIT
+from anfgrad.ir.jax_compat import JIT, programs_in
 from anfgrad.ir.source import Source, SourceInfo, here, where
 
 MOST_OPERATIONS = 1_000_000
@@ -52,7 +52,7 @@ def _steps(program: Graph | Jaxpr) -> Iterator[tuple[Iterable[Graph | Jaxpr], bo
         return
     for eqn in program.eqns:
         is_ours = eqn.primitive is carrier_p
-        inner = eqn.params["op"].graphs if is_ours else jaxprs_in_params(eqn.params)
+        inner = eqn.params["op"].graphs if is_ours else programs_in(eqn)
         yield inner, eqn.primitive.name != JIT, SourceInfo(eqn.source_info.traceback)
 
 

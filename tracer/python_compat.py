@@ -5,6 +5,7 @@ tests/tracer/test_python_compat.py checks each fact, so a Python that changes on
 
 import _signal  # type: ignore[import-not-found]
 import contextlib
+import ctypes
 import dis
 import functools
 import gc
@@ -15,8 +16,6 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import CodeType, GeneratorType, MappingProxyType, TracebackType
 from typing import Any, NamedTuple
-
-import jax
 
 # `signal.signal` wraps this in enum lookups, which take a tenth of a small step's time.
 set_signal_handler: Callable[[int, Any], Any] = _signal.signal
@@ -56,10 +55,9 @@ def position_of(iterator: Iterator[Any]) -> str:
         return str(iterator.gi_frame and iterator.gi_frame.f_lasti)
     if type(iterator).__module__ != "itertools":
         return str(operator.length_hint(iterator))
-    with without_warnings(), contextlib.suppress(TypeError):  # Pickling these is deprecated.
-        state = jax.tree.leaves(iterator.__reduce__()[1:], is_leaf=lambda x: isinstance(x, list))
-        return str([part for part in state if isinstance(part, int | float)])
-    return repr(iterator)
+    # From Python 3.14 these cannot be pickled, and only their C fields show how far they are.
+    header = object.__basicsize__
+    return ctypes.string_at(id(iterator) + header, type(iterator).__basicsize__ - header).hex()
 
 
 def nested_code(code: CodeType) -> Iterator[CodeType]:

@@ -5,12 +5,11 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
-from jax.sharding import SingleDeviceSharding
 from jax.tree_util import PyTreeDef
 
 from anfgrad.ir.errors import CompileError, refuse
 from anfgrad.ir.graph import selected
-from anfgrad.ir.jax_compat import type_and_placement
+from anfgrad.ir.jax_compat import is_single_device, type_and_placement
 from anfgrad.ir.settings import settings
 from anfgrad.ir.source import here
 from anfgrad.ir.types import Type, device_type
@@ -125,7 +124,7 @@ class Arguments:
         pairs = list(zip(self.described, self.leaves, strict=True))
         placements = {part[1:] for part, leaf in pairs if isinstance(leaf, jax.Array)}
         committed = [sharding for sharding, is_committed in placements if is_committed]
-        is_single = all(isinstance(sharding, SingleDeviceSharding) for sharding, _ in placements)
+        is_single = all(is_single_device(sharding) for sharding, _ in placements)
         if len(committed) != 1 or not is_single:
             return None
         described = (

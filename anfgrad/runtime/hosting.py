@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax.sharding import Sharding, SingleDeviceSharding
+from jax.sharding import Sharding, make_single_device_sharding
 
 from anfgrad.backend_xla.boundary import Boundary, Hosted
 from anfgrad.backend_xla.schedule import Schedule
@@ -80,7 +80,7 @@ def with_hosting(
         for shardings in (boundary.in_shardings, boundary.out_shardings)
     )
     if all(device_count(s) == 1 for s in (*ins, *outs)):  # Transfers commit every array.
-        ins = [s or SingleDeviceSharding(boundary.device()) for s in ins]
+        ins = [s or make_single_device_sharding(boundary.device()) for s in ins]
     return graph, dataclasses.replace(
         boundary,
         in_shardings=ins,

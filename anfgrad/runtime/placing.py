@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.sharding import Mesh, NamedSharding, Sharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, Sharding, make_single_device_sharding
 
 from anfgrad.backend_xla.absent import device_for, is_absent
 from anfgrad.backend_xla.boundary import Boundary
@@ -35,7 +35,7 @@ def on_target(boundary: Boundary, target: Target, parallel: Parallel | None) -> 
             f"the target is {target.name}, but the mesh is of {found} devices.",
             f'Make the mesh from ag.target_devices("{target.name}", count), or leave `target` out.',
         )
-    there = SingleDeviceSharding(device_for(target))
+    there = make_single_device_sharding(device_for(target))
     outs = [sharding and there for sharding in boundary.out_shardings]
     return dataclasses.replace(boundary, out_shardings=outs, moved_to=there)
 

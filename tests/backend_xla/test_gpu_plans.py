@@ -49,7 +49,7 @@ def test_a_transformer_s_plans_beat_jit_s_and_checkpoint_s(optimised_machine_cod
 
 @pytest.mark.parametrize("name", ["h100", "h200", "a100-40gb", "a100-80gb", "l4", "rtx4090"])
 def test_arguments_on_absent_devices_select_their_target(name):
-    there = jax.sharding.SingleDeviceSharding(*ag.target_devices(name))
+    there = jax.sharding.make_single_device_sharding(*ag.target_devices(name))
     report = ag.compile(jnp.sin).explain(shape(1024, sharding=there))
     assert (report.target, report.peak_bytes) == (name, 8192)
     assert isinstance(report.launches[0], jax.stages.Compiled)
@@ -77,7 +77,7 @@ def test_a_budget_beyond_the_card_s_memory_is_reported_as_such():
 def test_real_arrays_beside_absent_devices_stand_for_their_shapes():
     here, there = jax.devices("cpu")[0], ag.target_devices("h100", np.int64(1))[0]
     frozen = jax.device_put(jnp.ones(4), here)
-    x = shape(4, sharding=jax.sharding.SingleDeviceSharding(there))
+    x = shape(4, sharding=jax.sharding.make_single_device_sharding(there))
     assert ag.compile(lambda y, x: frozen * y * x).explain(frozen, x).target == "h100"
 
 

@@ -28,7 +28,7 @@ CLIPPED = optax.chain(optax.clip_by_global_norm(0.1), ADAM)
 
 
 def host():
-    return jax.sharding.SingleDeviceSharding(jax.devices()[0], memory_kind="pinned_host")
+    return jax.sharding.make_single_device_sharding(jax.devices()[0], memory_kind="pinned_host")
 
 
 def on_host(tree):

@@ -84,6 +84,13 @@ def test_a_memo_is_a_dict_among_the_referents():
     assert any(value is result for memo in dicts for value in memo.values())
 
 
+def cycle_on_its_second_round():
+    iterator = itertools.cycle([0, 0, 0])
+    for _ in range(4):
+        next(iterator)
+    return iterator
+
+
 def two_steps():
     yield 0
     yield 0
@@ -98,6 +105,8 @@ def two_steps():
         lambda: iter(range(3)),
         lambda: itertools.repeat(0, 3),
         lambda: itertools.islice(itertools.repeat(0), 3),
+        lambda: itertools.tee([0, 0, 0])[0],
+        cycle_on_its_second_round,
     ],
 )
 def test_a_position_changes_with_each_item_and_only_then(make):

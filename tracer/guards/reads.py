@@ -25,6 +25,7 @@ from typing import Any
 
 import jax
 
+from anfgrad.ir.jax_compat import has_custom_rules
 from anfgrad.ir.source import is_users_function, library_of, users_classes
 from anfgrad.tracer.control_flow import session
 from anfgrad.tracer.control_flow.reach import functions_running, own_code
@@ -454,7 +455,7 @@ class Reads:
         else:
             for part in wrapped_callables(wrapper):
                 self._take(part, name)
-            if isinstance(wrapper, jax.custom_jvp | jax.custom_vjp):  # It can be given new rules.
+            if has_custom_rules(wrapper):  # It can be given new rules.
                 for key, rule in list(instance_fields(wrapper).items()):
                     is_users = isinstance(rule, FunctionType) and is_users_function(rule)
                     if is_users and key in ("jvp", "fwd", "bwd"):

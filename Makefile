@@ -2,7 +2,7 @@
 #
 #     make demo ARGS="--text book.txt"
 #     make bench ARGS="gpt resnet --json results.json"
-#     make test PYTHON=python3.12 VENV=.venv312 JAX=0.11.2
+#     make test PYTHON=python3.14 VENV=.venv314 JAX=0.12.1
 
 PYTHON ?= python3
 VENV ?= .venv
@@ -18,7 +18,7 @@ DEV_READY = $(VENV)/dev$(JAX).ready
 PLANS_READY = $(VENV)/plans$(JAX).ready
 PLAN_TESTS = tests/backend_xla/test_gpu_plans.py
 
-.PHONY: demo test test-all lint bench gpu-plans gpu-check gpu-check-tests gpu-check-benchmark
+.PHONY: demo test test-all lint bench install-check gpu-plans gpu-check gpu-check-tests gpu-check-benchmark
 
 demo: $(DEMO_READY)
 	$(RUN) examples/demo.py $(ARGS)
@@ -37,6 +37,10 @@ lint: $(DEV_READY)
 
 bench: $(DEV_READY)
 	$(RUN) -m benchmarks $(ARGS)
+
+# Runs the README's example as a user would, in an environment of its own.
+install-check:
+	.ci/install-check "$(PYTHON)" $(if $(JAX),"jax==$(JAX)")
 
 # Compiles for GPUs that need not be here.
 gpu-plans: $(PLANS_READY)

@@ -1,6 +1,5 @@
 """Pads the axes that vary between calls up to a few sizes, and gives the function their masks."""
 
-import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from jax.tree_util import PyTreeDef
 from anfgrad.ir.errors import refuse
 from anfgrad.tracer.functions import positional_names
 from anfgrad.tracer.leaves import broadcast_prefix, is_array
+from anfgrad.tracer.python_compat import parameters_of
 
 
 class Pad:
@@ -60,7 +60,7 @@ class Padder:
 
     def __init__(self, fn: Callable[..., Any], pads: Sequence[Pad]) -> None:
         self._pads = pads
-        parameters = inspect.signature(fn).parameters
+        parameters = parameters_of(fn)
         self._position = {name: i for i, name in enumerate(positional_names(fn))}
         takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
         masks = [pad.mask for pad in pads]

@@ -32,7 +32,8 @@ class Placement:
         on_one_device = not planned and [getattr(s, "num_devices", 0) for s in given] in ([], [1])
         default = next(iter(given), boundary.moved_to) if on_one_device else None
         if on_one_device and any(is_on_host(v.type) for node in step.nodes for v in node.outputs):
-            default = default or make_single_device_sharding(boundary.device())  # To name its memories.
+            # To name its memories.
+            default = default or make_single_device_sharding(boundary.device())
         results = (x for x in step.outputs if x.type is not TOKEN)
         asked = {x: s for x, s in zip(results, boundary.out_shardings, strict=True) if s}
         may_split = bool(planned) or (on_one_device and {*asked.values()} <= {default})

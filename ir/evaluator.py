@@ -134,7 +134,7 @@ class Evaluator:
         def body(carried: list[Any], x: list[Any]) -> tuple[list[Any], list[Any]]:
             return op.split_outputs(self.run(op.graph, [*consts, *carried, *x]))
 
-        with jax_compat.scans_with_carries():
+        with jax_compat.classic_forms():
             last, ys = lax.scan(body, init, xs, op.length, op.reverse, op.unroll)
         return [*last, *ys]
 

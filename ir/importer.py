@@ -42,7 +42,7 @@ def trace(
         return without_tokens(results)
 
     on_arrays.__name__ = on_arrays.__qualname__ = name
-    with keeping_width(*types), jax_compat.scans_with_carries():
+    with keeping_width(*types), jax_compat.classic_forms():
         jaxpr = jax.make_jaxpr(on_arrays)(*(type for type in types if type is not TOKEN))
     if within_limits:
         check_limits(jaxpr)

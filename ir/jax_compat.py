@@ -228,23 +228,37 @@ _HI_NAMES = {**_HI_CUSTOM, "Scan3": CARRYLESS_SCAN}
 _scan3: Any = jax.config._value_holders["jax_scan3"]
 
 
-def _kind(params: Params) -> str | None:
-    """The name of a hi primitive's class, if that is JAX's own."""
-    kind = type(params.get("_prim"))
-    return kind.__name__ if kind.__module__.startswith("jax.") else None
+def _unmapped(params: Params) -> Any:
+    """The hi primitive, if any. Before JAX 0.12, `vmap` wraps a custom call in another."""
+    hi = inner = params.get("_prim")
+    while _class_name(inner) == "VmapOf":
+        inner = inner.params["prim"]  # type: ignore[union-attr]
+    return inner if _class_name(inner) in _HI_CUSTOM else hi
 
 
-def scans_with_carries() -> contextlib.AbstractContextManager[object]:
-    """Within this, `lax.scan` ignores `jax_scan3`.
+def _class_name(hi: object) -> str:
+    """Empty for a user's own class."""
+    return type(hi).__name__ if type(hi).__module__.startswith("jax.") else ""
 
-    That flag's loop has no gradient and no `vmap`, hides its effects, and ignores `reverse`.
+
+def _kind(params: Params) -> str:
+    return _class_name(_unmapped(params))
+
+
+@contextlib.contextmanager
+def classic_forms() -> Iterator[None]:
+    """Within this, `lax.scan` and `jax.nn.softmax` trace as they do by default in JAX 0.10.
+
+    The loop of `jax_scan3` has no gradient and no `vmap`, hides its effects, and ignores `reverse`.
+    The custom rule that JAX 0.12 gives a softmax is the plain derivative, and hides an attention.
     """
-    return _scan3(False) if _scan3.value else contextlib.nullcontext()
+    with _scan3(False), jax.softmax_custom_jvp(False):
+        yield
 
 
 def name_of(primitive: Primitive, params: Params) -> str:
     """The primitive's name, or what a hi primitive's would be without the flags."""
-    return _HI_NAMES.get(_kind(params) or "", primitive.name)
+    return _HI_NAMES.get(_kind(params), primitive.name)
 
 
 def in_classic_form(eqn: JaxprEqn) -> JaxprEqn:
@@ -270,16 +284,15 @@ def programs_in(eqn: JaxprEqn) -> Iterator[Jaxpr]:
 
 def custom_body(params: Params) -> ClosedJaxpr:
     """The trace of a function that has a custom derivative."""
-    body = params["_prim"].traced.jaxpr if "_prim" in params else params["call_jaxpr"]
+    body = _unmapped(params).traced.jaxpr if "_prim" in params else params["call_jaxpr"]
     return body  # type: ignore[no-any-return]
 
 
 def custom_program(eqn: JaxprEqn) -> ClosedJaxpr:
-    """The same, over all the equation's operands. A hi primitive has some for its rule alone."""
-    body = custom_body(eqn.params)
-    if len(body.in_avals) == len(eqn.invars):
+    """The same, over the equation's operands: those may be mapped, or for the rule alone."""
+    body, hi = custom_body(eqn.params), eqn.params.get("_prim")
+    if hi is None or (hi is _unmapped(eqn.params) and len(body.in_avals) == len(eqn.invars)):
         return body
-    hi = eqn.params["_prim"]
     with eqn.ctx.manager:
         expand = jax.make_jaxpr(lambda *args: hi.expand(*hi.in_tree.unflatten(args)))
         return expand(*(var.aval for var in eqn.invars))
@@ -287,7 +300,7 @@ def custom_program(eqn: JaxprEqn) -> ClosedJaxpr:
 
 def takes_every_cotangent(primitive: Primitive, params: Params) -> bool:
     """Whether this is a `custom_vjp` whose `bwd` gets real zeros for the unused results."""
-    options = params["_prim"].params if "_prim" in params else params
+    options = _unmapped(params).params if "_prim" in params else params
     return name_of(primitive, params) == CUSTOM_VJP and not options["symbolic_zeros"]
 
 
@@ -306,7 +319,7 @@ def carryless_scan(params: Params, *operands: Any) -> list[jax.Array]:
         return None, jaxpr_as_fun(hi.jaxpr)(*args)
 
     xs = [x if is_sliced else None for x, is_sliced in zip(operands, hi.extensives, strict=True)]
-    with scans_with_carries():
+    with classic_forms():
         return lax.scan(body, None, xs, hi.length, hi.reverse, hi.unroll)[1]
 
 

@@ -1,8 +1,9 @@
 """The names of a function and of its arguments, for messages and options."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
+
+from anfgrad.tracer.python_compat import parameters_of
 
 
 def name_of(fn: Callable[..., Any]) -> str:
@@ -12,7 +13,7 @@ def name_of(fn: Callable[..., Any]) -> str:
 
 def positional_names(fn: Callable[..., Any]) -> list[str]:
     try:
-        parameters = inspect.signature(fn).parameters.values()
+        parameters = parameters_of(fn).values()
     except ValueError:  # A builtin may not say.
         return []
     return [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]

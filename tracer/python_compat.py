@@ -9,8 +9,10 @@ import ctypes
 import dis
 import functools
 import gc
+import inspect
 import itertools
 import operator
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -32,6 +34,15 @@ def without_warnings() -> Iterator[None]:
     with _warnings_lock, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         yield
+
+
+def parameters_of(fn: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    """From Python 3.14, an annotation may name what is imported for a type checker alone."""
+    if sys.version_info >= (3, 14):
+        import annotationlib
+
+        return inspect.signature(fn, annotation_format=annotationlib.Format.FORWARDREF).parameters
+    return inspect.signature(fn).parameters
 
 
 def referents(value: object) -> list[Any]:

@@ -16,6 +16,7 @@ from anfgrad.ir.types import Type, device_type
 from anfgrad.tracer.functions import argument_names, positional_names
 from anfgrad.tracer.leaves import Template, broadcast_prefix, exact_key, traced_flags
 from anfgrad.tracer.parameter import Parameter
+from anfgrad.tracer.python_compat import parameters_of
 
 
 class ArgumentSet:
@@ -32,7 +33,7 @@ class ArgumentSet:
         self.names = {names} if isinstance(names, str) else set(names or ())
         if not self:
             return
-        parameters = list(inspect.signature(fn).parameters.values())
+        parameters = list(parameters_of(fn).values())
         kinds = {parameter.kind for parameter in parameters}
         positional = positional_names(fn)
         unknown: list[Any] = []

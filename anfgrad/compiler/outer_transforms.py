@@ -23,7 +23,7 @@ from anfgrad.ir.carrier import carrier_p, carry, types_of_values, with_tokens, w
 from anfgrad.ir.errors import refuse
 from anfgrad.ir.evaluator import Evaluator, with_weak_type
 from anfgrad.ir.graph import Graph, Op, selected, single_node
-from anfgrad.ir.jax_compat import scans_with_carries
+from anfgrad.ir.jax_compat import classic_forms
 from anfgrad.ir.settings import cached_by_settings
 from anfgrad.ir.types import TOKEN, Type, is_differentiable, stacked
 
@@ -129,7 +129,7 @@ def _batch(
             carry(op, row, outputs)
             return i + 1, None
 
-        with scans_with_carries():
+        with classic_forms():
             lax.scan(one, 0, length=axis.size)
         return [], []
     batched, types = _batched(op, inputs, outputs, axes, axis.size, types_of_values(values))

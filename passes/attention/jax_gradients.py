@@ -32,6 +32,9 @@ class Term(enum.Enum):
     QUOTIENT = "ct / totals"
     OF_POWERS = "the sum of the last two"
     OF_SCORES = "that times the powers"
+    # From JAX 0.12, OF_TOTALS is the sum over each row of the second of these.
+    NEGATED = "-ct / totals"
+    NEGATED_WEIGHTED = "-ct / totals * weights"
 
 
 _STEPS: dict[tuple[Any, ...], Term] = {
@@ -41,6 +44,9 @@ _STEPS: dict[tuple[Any, ...], Term] = {
     ("neg", Term.SUMMED): Term.OF_TOTALS,
     ("reduce_sum", Term.OF_TOTALS): Term.OF_TOTALS,
     ("div", Term.CT, Role.TOTAL): Term.QUOTIENT,
+    ("neg", Term.QUOTIENT): Term.NEGATED,
+    ("mul", Role.WEIGHT, Term.NEGATED): Term.NEGATED_WEIGHTED,
+    ("reduce_sum", Term.NEGATED_WEIGHTED): Term.OF_TOTALS,
     ("add_any", Term.QUOTIENT, Term.OF_TOTALS): Term.OF_POWERS,
     ("mul", Term.OF_POWERS, Role.POWER): Term.OF_SCORES,
 }
@@ -105,9 +111,11 @@ class _Backward:
         elif is_pointwise(node) and {*terms} == {Term.OF_SCORES, None}:
             term = Term.OF_SCORES
         _require(term)
+        if Role.WEIGHT in terms:  # The softmax's own result, and not what dropout leaves of it.
+            _require(node.inputs[0] in self._forward.shares)
         if name == "reduce_sum":
             own, axes = self._layout[inside[0]], setting(node, "axes")
-            over = (self._match.key,) if term is Term.SUMMED else ()
+            over = () if terms == [Term.OF_TOTALS] else (self._match.key,)
             _require(layouts.axes_in(own[i] for i in axes) == over)
             _require(layouts.length(over) * size(node.outputs[0].type) == size(inside[0].type))
             layout = tuple(x for i, x in enumerate(own) if i not in axes)

@@ -114,7 +114,7 @@ class Matcher:
         self._key: Axis | None = None
         self.scores: list[Atom] = []  # What each maximum, shift or exponential is of.
         self._unshifted: set[np.dtype | None] = set()
-        self._shares: dict[Atom, Var] = {}  # The results of the softmax, or its exponentials.
+        self.shares: dict[Atom, Var] = {}  # The results of the softmax, or its exponentials.
         self.mixes: list[tuple[Node, Operand, Atom]] = []  # With the values and the weight.
 
     def match(self) -> Match:
@@ -181,7 +181,7 @@ class Matcher:
         if name == "exp" and role is R.POWER:
             self._unshifted.add(result.type.dtype if before is R.SCORE else None)
         if role in (R.POWER, R.WEIGHT) and role not in map(self.role.get, inside):
-            self._shares[result] = self.scalars.give(result, layout)
+            self.shares[result] = self.scalars.give(result, layout)
         if before is R.SCALED and role is R.TOTAL and not self._only_drops_zeros(inside[0]):
             raise NotFusedError(f"{_named(node)} sums exponentials that have been scaled")
         return role
@@ -251,7 +251,7 @@ class Matcher:
             and hidden
             and kept.op.name == hidden.op.name == "select_n"
             and kept.inputs[0] is hidden.inputs[0]
-            and without_casts(producer, kept.inputs[2]) in self._shares.values()
+            and without_casts(producer, kept.inputs[2]) in self.shares.values()
             and getattr(without_casts(producer, hidden.inputs[1]), "scalar", 0) == -math.inf
         )
 
@@ -289,7 +289,7 @@ class Matcher:
         in_order = dict.fromkeys(layouts.axes_in((*factors[1].layout, *scored)))
         batch = tuple(x for x in in_order if x not in (query, key, *layouts.leaves(depth)))
         axes = (*batch, query, key)
-        graphs = (scalars.graph(x, weight, axes, "weight") for x in self._shares.values())
+        graphs = (scalars.graph(x, weight, axes, "weight") for x in self.shares.values())
         return Match(
             last,
             self.layout[last.outputs[0]],

@@ -126,7 +126,10 @@ def test_values_and_gradients(loss):
     ],
     ids=["eager", "jax.grad inside", "jax.grad outside", "vmap"],
 )
-def test_gradients_with_jaxs_transforms(gradient, name):
+def test_gradients_with_jaxs_transforms(gradient, name, request):
+    if jax.__version_info__ < (0, 11) and request.node.callspec.id == "jax.grad outside-custom_vjp":
+        reason = "JAX 0.10's custom_vjp3 miscounts its operands under jax.jvp"
+        request.applymarker(pytest.mark.xfail(raises=ValueError, reason=reason))
     assert_close(gradient(LOSSES[name])(X), classic(jax.grad(LOSSES[name]), X))
 
 
@@ -189,9 +192,14 @@ def test_a_scan_that_was_traced_outside_is_a_loop_over_refs(reverse):
 
 
 def test_the_flag_for_scans_is_only_off_within_the_block():
-    with jax_compat.scans_with_carries():
+    with jax_compat.classic_forms():
         assert jax.make_jaxpr(lambda x: scanned(x))(X).eqns[0].primitive.name == "scan"
     assert jax.config.jax_scan3
+
+
+def test_a_softmax_hides_nothing_behind_a_rule():
+    with jax.softmax_custom_jvp(True):
+        assert ops.Custom not in graph_of(lambda x: jax.nn.softmax(x), X).features
 
 
 def test_new_rules_cause_a_new_trace():

@@ -90,7 +90,7 @@ PROGRAMS = {
     "lazy annotations": (14, """
         import annotationlib, dataclasses
 
-        def f(x: Undefined) -> AlsoUndefined:
+        def f(x):
             def inner(y: later, z: nowhere = 1):
                 return y * 2 if y > 0 else y
 
@@ -187,3 +187,24 @@ def test_a_setting_in_a_template_or_behind_a_placeholder_is_checked(tmp_path):
         module[name]["scale"] *= 10
         results.append(step(1.0))
     np.testing.assert_array_equal(results, [6, 60, 600])
+
+
+@needs(14)
+def test_an_annotation_need_not_be_defined(tmp_path):
+    source = """
+        import anfgrad as ag
+
+        @ag.cell
+        def layer(x: Array) -> Array:
+            return x**3 if x > 0 else -x
+
+        @ag.compile(static_argnames="scale")
+        def step(x: Array, scale: Scale) -> Array:
+            def loss(x: Array) -> Array:
+                return scale * ag.recompute(layer)(x)
+
+            return ag.grad(loss)(x)
+    """
+    step = load(tmp_path / "program.py", textwrap.dedent(source))["step"]
+    assert (step(2.0, 5), step(-2.0, 5)) == (60, -5)
+    assert "step" in str(step.explain(2.0, 5))

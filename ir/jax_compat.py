@@ -111,10 +111,15 @@ class _Interceptor:
 
     def _process_primitive(self, primitive: Primitive, operands: Any, params: Params) -> Any:
         """Under `jax_custom_vjp3`, a custom call arrives as any other primitive does."""
-        if _kind(params) in _HI_CUSTOM and self._is_wanted():
-            with set_current_trace(self.intercepted):
-                return self._handle(lambda *args: bind(primitive, params, args), operands)
-        return self.intercepted.process_primitive(primitive, operands, params)
+        if _kind(params) not in _HI_CUSTOM or not self._is_wanted():
+            return self.intercepted.process_primitive(primitive, operands, params)
+        # From JAX 0.11, what the function closes over comes first, and may not be differentiated.
+        has_closure = hasattr(jax.stages.Traced, "with_consts_as_arg")
+        count = len(jax.tree.leaves(params["_prim"].in_avals[0])) if has_closure else 0
+        with set_current_trace(self.intercepted):
+            return self._handle(
+                lambda *args: bind(primitive, params, (*operands[:count], *args)), operands[count:]
+            )
 
     def _intercept(self, method: str, *arguments: Any, **options: Any) -> Any:
         def call(*operands: jax.Array) -> Any:

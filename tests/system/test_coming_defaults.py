@@ -197,6 +197,17 @@ def test_the_flag_for_scans_is_only_off_within_the_block():
     assert jax.config.jax_scan3
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="JAX refuses such a closure")
+def test_a_function_and_its_rule_close_over_one_value():
+    def loss(x):
+        mask = (x > 0).astype(x.dtype)
+        gate = jax.custom_vjp(lambda v: v * mask)
+        gate.defvjp(lambda v: (v * mask, None), lambda _, ct: (3 * ct * mask,))
+        return gate(x).sum()
+
+    np.testing.assert_array_equal(ag.compile(ag.grad(loss))(X), [3, 0, 3])
+
+
 def test_a_softmax_hides_nothing_behind_a_rule():
     with jax.softmax_custom_jvp(True):
         assert ops.Custom not in graph_of(lambda x: jax.nn.softmax(x), X).features

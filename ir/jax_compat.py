@@ -229,8 +229,9 @@ def _empty_jaxpr() -> Jaxpr:
 CARRYLESS_SCAN = "scan3"
 _HI_CUSTOM = {"CustomJVPTraced": CUSTOM_JVP, "CustomVJPTraced": CUSTOM_VJP}
 _HI_NAMES = {**_HI_CUSTOM, "Scan3": CARRYLESS_SCAN}
-# Only this object sets the flag for one thread.
+# Only these objects set a flag for one thread.
 _scan3: Any = jax.config._value_holders["jax_scan3"]
+_custom_vjp3: Any = jax.config._value_holders["jax_custom_vjp3"]
 
 
 def _unmapped(params: Params) -> Any:
@@ -259,6 +260,12 @@ def classic_forms() -> Iterator[None]:
     """
     with _scan3(False), jax.softmax_custom_jvp(False):
         yield
+
+
+def custom_vjp(function: Callable[..., Any]) -> "jax.custom_vjp[Any]":
+    """Before JAX 0.12, one made under `jax_custom_vjp3` fails with symbolic zeros in `jax.jvp`."""
+    with _custom_vjp3(False):
+        return jax.custom_vjp(function)
 
 
 def name_of(primitive: Primitive, params: Params) -> str:

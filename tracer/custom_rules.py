@@ -20,7 +20,7 @@ from jax.tree_util import PyTreeDef
 from anfgrad.ir.errors import CompileError
 from anfgrad.ir.evaluator import zeros
 from anfgrad.ir.graph import selected
-from anfgrad.ir.jax_compat import intercepting_custom_calls
+from anfgrad.ir.jax_compat import custom_vjp, intercepting_custom_calls
 from anfgrad.ir.source import here
 
 # Names each operand that stands for a value which a rule closed over.
@@ -77,7 +77,7 @@ def _with_closed_rule(call: Call, args: Sequence[Array]) -> Sequence[Array]:
         filled = [zeros(type) if isinstance(x, SymbolicZero) else x for x, type in given]
         return None, None, _evaluate(backward, consts, [*kept, *filled])
 
-    closed = jax.custom_vjp(lambda consts, _, args: _evaluate(forward, consts, args)[:count])
+    closed = custom_vjp(lambda consts, _, args: _evaluate(forward, consts, args)[:count])
     closed.defvjp(run_forward, run_backward, symbolic_zeros=True)
     captured = checkpoint_name((list(forward.consts), list(backward.consts)), CAPTURED)
     return closed(*captured, list(args))

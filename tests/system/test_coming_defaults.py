@@ -115,7 +115,7 @@ def test_values_and_gradients(loss):
     assert_close(ag.compile(ag.value_and_grad(loss))(X), classic(jax.value_and_grad(loss), X))
 
 
-@pytest.mark.parametrize("name", ["reversed scan", "policy", "custom_vjp"])
+@pytest.mark.parametrize("name", ["reversed scan", "policy", "custom_vjp", "late rule"])
 @pytest.mark.parametrize(
     "gradient",
     [

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
@@ -113,9 +114,12 @@ class _Importer:
                 Const.of(a.val, _type(a)) if isinstance(a, Literal) else values[a] for a in atoms
             ]
 
-        for eqn in map(jax_compat.in_classic_form, jaxpr.eqns):
+        eqns = list(map(jax_compat.in_classic_form, jaxpr.eqns))
+        for eqn, following in itertools.zip_longest(eqns, eqns[1:]):
             name = jax_compat.name_of(eqn.primitive, eqn.params)
             handler = _HANDLERS.get(name, _Importer.primitive)
+            if jax_compat.opens_a_recomputation(eqn, following):
+                handler = _Importer.barrier
             values.update(zip(eqn.outvars, handler(self, eqn, read(eqn.invars)), strict=True))
         return read(jaxpr.outvars)
 
@@ -211,14 +215,18 @@ class _Importer:
 
     def checkpoint(self, eqn: JaxprEqn, inputs: list[Atom]) -> Sequence[Atom]:
         if eqn.params["differentiated"]:  # Part of a `jax.grad`'s backward pass.
-            return self.inline(eqn.params["jaxpr"], eqn, self.fenced(eqn, inputs))
+            flags = jax_compat.barred_operands(eqn.params, len(inputs))
+            return self.inline(eqn.params["jaxpr"], eqn, self.fenced(eqn, inputs, flags))
         policy = eqn.params["policy"] or jax.checkpoint_policies.nothing_saveable
         graph = self.subgraph(eqn.params["jaxpr"], eqn, "checkpoint", policy=policy)
         return self.emit(ops.Call(graph, ops.Recompute()), eqn, inputs)
 
-    def fenced(self, eqn: JaxprEqn, inputs: list[Atom]) -> list[Atom]:
+    def barrier(self, eqn: JaxprEqn, inputs: list[Atom]) -> Sequence[Atom]:
+        """As a `Fence`, which passes can slice and narrow."""
+        return self.fenced(eqn, inputs, [True] * len(inputs))
+
+    def fenced(self, eqn: JaxprEqn, inputs: list[Atom], flags: Sequence[bool]) -> list[Atom]:
         """A checkpoint's operands, behind the barrier that JAX would give them."""
-        flags = jax_compat.barred_operands(eqn.params, len(inputs))
         held = [x for x in selected(inputs, flags) if not is_ref(x.type)]
         if not held:
             return inputs

@@ -288,6 +288,16 @@ def in_classic_form(eqn: JaxprEqn) -> JaxprEqn:
     return eqn
 
 
+def opens_a_recomputation(eqn: JaxprEqn, following: JaxprEqn | None) -> bool:
+    """Whether this is the barrier that a checkpoint puts in a backward pass under `jax_remat3`."""
+    return (
+        eqn.primitive.name == "optimization_barrier"
+        and following is not None
+        and is_rematerialised(following.source_info.name_stack)
+        and not is_rematerialised(eqn.source_info.name_stack)
+    )
+
+
 def programs_in(eqn: JaxprEqn) -> Iterator[Jaxpr]:
     if (kind := _kind(eqn.params)) in _HI_CUSTOM:
         return jaxprs_in_params({"body": custom_body(eqn.params)})

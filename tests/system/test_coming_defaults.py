@@ -156,10 +156,11 @@ def test_a_policy_marks_what_is_kept(policy, kept):
     assert [op.graph.name for op in inner if op.mark == ops.Keep()] == kept
 
 
-def test_what_jax_recomputes_is_inlined():
+def test_what_jax_recomputes_is_inlined_behind_a_fence():
     nodes = list(nodes_within(graph_of(jax.value_and_grad(checkpointed), X)))
     assert [node.op.name for node in nodes].count("tanh") == 2
     assert not any(isinstance(node.op, ops.Call) for node in nodes)
+    assert sum(isinstance(node.op, ops.Fence) for node in nodes) == 1
 
 
 @pytest.mark.parametrize("grad", [ag.grad, jax.grad])

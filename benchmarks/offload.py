@@ -43,7 +43,7 @@ def measure(
     case: Case, name: str | None, share: float | None, rounds: int, *, offload: bool
 ) -> Row:
     device, workload = device_named(name), shapes_of(case.build)
-    there = jax.sharding.SingleDeviceSharding(device)
+    there = jax.sharding.make_single_device_sharding(device)
     shapes = jax.tree.map(lambda x: x.update(sharding=there), argument_shapes(workload, OPTIMIZER))
     budget = share and int(share * tree_bytes(shapes))
     step = anfgrad_step(workload.loss, OPTIMIZER, memory_budget=budget, offload=offload)

@@ -59,6 +59,7 @@ def _by_operands(nodes: Sequence[Node], origins: dict[Atom, _Origin]) -> list[Ke
     # Calls with gradients of the same types are one layer, though each may run its own way.
     counts = Counter(types_of(own) for found in layers.values() for own in found)
     key_of: list[Key | None] = [None] * len(nodes)
+    grouped: set[Atom] = set()
     for i, node in enumerate(nodes):
         if i in layers:
             origins.update(dict.fromkeys(node.outputs, _Origin(_NO_LAYER, 1, i)))
@@ -68,9 +69,11 @@ def _by_operands(nodes: Sequence[Node], origins: dict[Atom, _Origin]) -> list[Ke
         elif operands := {x: origins[x] for x in node.inputs if x in origins}:
             origin = _origin(node, operands, feeding.isdisjoint(node.outputs))
             origins.update(dict.fromkeys(node.outputs, origin))
-            # A cast belongs with its one reader, which may come after a join.
-            if origin.layer not in (None, _NO_LAYER) and not is_widening_cast(node):
+            # A gradient's own cast belongs with its one reader, which may come after a join.
+            is_first_cast = is_widening_cast(node) and node.inputs[0] not in grouped
+            if origin.layer not in (None, _NO_LAYER) and not is_first_cast:
                 key_of[i] = origin.layer or _NO_LAYER, origin.joins
+                grouped.update(node.outputs)
     return key_of
 
 

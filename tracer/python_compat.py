@@ -5,18 +5,19 @@ tests/tracer/test_python_compat.py checks each fact, so a Python that changes on
 
 import _signal  # type: ignore[import-not-found]
 import contextlib
+import ctypes
 import dis
 import functools
 import gc
+import inspect
 import itertools
 import operator
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import CodeType, GeneratorType, MappingProxyType, TracebackType
 from typing import Any, NamedTuple
-
-import jax
 
 # `signal.signal` wraps this in enum lookups, which take a tenth of a small step's time.
 set_signal_handler: Callable[[int, Any], Any] = _signal.signal
@@ -33,6 +34,15 @@ def without_warnings() -> Iterator[None]:
     with _warnings_lock, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         yield
+
+
+def parameters_of(fn: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    """From Python 3.14, an annotation may name what is imported for a type checker alone."""
+    if sys.version_info >= (3, 14):
+        import annotationlib
+
+        return inspect.signature(fn, annotation_format=annotationlib.Format.FORWARDREF).parameters
+    return inspect.signature(fn).parameters
 
 
 def referents(value: object) -> list[Any]:
@@ -56,10 +66,9 @@ def position_of(iterator: Iterator[Any]) -> str:
         return str(iterator.gi_frame and iterator.gi_frame.f_lasti)
     if type(iterator).__module__ != "itertools":
         return str(operator.length_hint(iterator))
-    with without_warnings(), contextlib.suppress(TypeError):  # Pickling these is deprecated.
-        state = jax.tree.leaves(iterator.__reduce__()[1:], is_leaf=lambda x: isinstance(x, list))
-        return str([part for part in state if isinstance(part, int | float)])
-    return repr(iterator)
+    # From Python 3.14 these cannot be pickled, and only their C fields show how far they are.
+    header = object.__basicsize__
+    return ctypes.string_at(id(iterator) + header, type(iterator).__basicsize__ - header).hex()
 
 
 def nested_code(code: CodeType) -> Iterator[CodeType]:

@@ -5,18 +5,18 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
-from jax.sharding import SingleDeviceSharding
 from jax.tree_util import PyTreeDef
 
 from anfgrad.ir.errors import CompileError, refuse
 from anfgrad.ir.graph import selected
-from anfgrad.ir.jax_compat import type_and_placement
+from anfgrad.ir.jax_compat import is_single_device, type_and_placement
 from anfgrad.ir.settings import settings
 from anfgrad.ir.source import here
 from anfgrad.ir.types import Type, device_type
 from anfgrad.tracer.functions import argument_names, positional_names
 from anfgrad.tracer.leaves import Template, exact_key, traced_flags
 from anfgrad.tracer.parameter import Parameter
+from anfgrad.tracer.python_compat import parameters_of
 from anfgrad.tracer.shardings import Shardings
 
 
@@ -35,7 +35,7 @@ class ArgumentSet:
         if not self:
             return
         try:
-            parameters = list(inspect.signature(fn).parameters.values())
+            parameters = list(parameters_of(fn).values())
         except ValueError:  # A builtin may not say. Positions and names then stand as given.
             return
         kinds = {parameter.kind for parameter in parameters}
@@ -135,7 +135,7 @@ class Arguments:
         pairs = list(zip(self.described, self.leaves, strict=True))
         placements = {part[1:] for part, leaf in pairs if isinstance(leaf, jax.Array)}
         committed = [sharding for sharding, is_committed in placements if is_committed]
-        is_single = all(isinstance(sharding, SingleDeviceSharding) for sharding, _ in placements)
+        is_single = all(is_single_device(sharding) for sharding, _ in placements)
         if len(committed) != 1 or not is_single:
             return None
         described = (

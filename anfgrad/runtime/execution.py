@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Sharding, SingleDeviceSharding
+from jax.sharding import Sharding, make_single_device_sharding
 
 from anfgrad.backend_xla.absent import is_absent
 from anfgrad.backend_xla.boundary import Boundary
@@ -115,7 +115,10 @@ class Execution:
 
     def edge_shardings(self) -> tuple[list[Sharding], list[Sharding]]:
         """Of the arguments and of the results, with none left open."""
-        schedule, default = self.program.schedule, SingleDeviceSharding(self.boundary.device())
+        schedule, default = (
+            self.program.schedule,
+            make_single_device_sharding(self.boundary.device()),
+        )
         places = zip(schedule.params, schedule.in_shardings, strict=True)
         inputs = [asked or schedule.shardings[x] or default for x, asked in places]
         results = [

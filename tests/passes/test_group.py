@@ -9,6 +9,7 @@ import pytest
 from jax import lax
 
 import anfgrad as ag
+from tests.support import budgets
 from tests.support.budgets import bytes_of, layer, layers, rows, stack
 from tests.support.layers import assert_close, cheap_launches, final_graph, launches, normal
 
@@ -122,3 +123,13 @@ def test_a_tied_embedding_s_gradient_takes_one_table(system):
     assert len(report.launches) > 16
     assert report.peak_bytes - bytes_of(made()) < 1.9 * made()[0][0].nbytes
     assert_close(compiled(*made()), step(jax, *made()))
+
+
+def test_gradients_that_are_rounded_and_then_read_twice():
+    def step(system, weights, x):
+        grads = system.grad(budgets.stack)(weights, x)
+        grads = jax.tree.map(lambda g: g.astype(jnp.bfloat16).astype(jnp.float32), grads)
+        return jax.tree.map(lambda w, g: w - g / (1 + g * g), weights, grads)
+
+    args = budgets.layers(4), budgets.rows()
+    assert_close(ag.compile(lambda *args: step(ag, *args))(*args), step(jax, *args), 1e-3)

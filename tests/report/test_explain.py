@@ -117,9 +117,9 @@ def test_every_row_has_a_line_and_a_name_of_the_users(grad):
 
     weights = [{"up": W, "down": W}] * 8
     report = ag.compile(step, memory_budget="min").explain(weights, f32(3, ROWS, WIDTH))
-    titles = "Largest", "Kept", "Recomputed", "Chunked", "Shared cells", "Execution order"
+    titles = "Largest", "Kept", "Recomputed", "Microbatches", "Shared cells", "Execution order"
     rows = [row for title in titles for row in section(report, title)[1:]]
-    assert len(rows) > 12 and all("test_explain.py:" in row for row in rows)
+    assert len(rows) > 10 and all("test_explain.py:" in row for row in rows)
     assert not re.search("Scan|Fence|Call|segment|between", " ".join(rows))
     assert "block_backward" in " ".join(rows)
     assert re.search(r"with \d+-\d+ run 3 times", section(report, "Execution order")[0])

@@ -17,6 +17,7 @@ import anfgrad as ag
 from anfgrad.compiler.budget import show_bytes
 from anfgrad.report.launches import folded
 from tests.support.budgets import printing_rule
+from tests.support.layers import cheap_launches
 
 WIDTH, ROWS = 64, 2048
 WEIGHT, ACTIVATION = WIDTH * WIDTH * 4, ROWS * WIDTH * 4
@@ -116,7 +117,8 @@ def test_every_row_has_a_line_and_a_name_of_the_users(grad):
         return lax.scan(add, jax.tree.map(jnp.zeros_like, weights), xs)[0]
 
     weights = [{"up": W, "down": W}] * 8
-    report = ag.compile(step, memory_budget="min").explain(weights, f32(3, ROWS, WIDTH))
+    with cheap_launches():
+        report = ag.compile(step, memory_budget="min").explain(weights, f32(3, ROWS, WIDTH))
     titles = "Largest", "Kept", "Recomputed", "Microbatches", "Shared cells", "Execution order"
     rows = [row for title in titles for row in section(report, title)[1:]]
     assert len(rows) > 10 and all("test_explain.py:" in row for row in rows)

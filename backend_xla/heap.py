@@ -5,6 +5,7 @@ step. Under a budget it must hand them back, or it may serve the next launch fro
 """
 
 import ctypes
+import mmap
 import os
 import sys
 from collections.abc import Sequence
@@ -48,6 +49,21 @@ def launches_to_trim_before(
             resident = 0
         resident = max(resident, peak)
     return chosen
+
+
+def allowed_growth(peaks: Sequence[int], entering: Sequence[int], limit: float) -> list[float]:
+    """How far resident memory may have grown since the call began, before each launch.
+
+    Threads do not reuse each other's freed blocks, so more may lie idle than can be foreseen.
+    """
+    if not _LIBC or max(peaks) - entering[0] <= 4 * _SLACK_BYTES:
+        return []
+    return [limit + _SLACK_BYTES - peak + live - entering[0] for peak, live in zip(peaks, entering)]
+
+
+def resident_bytes() -> int:
+    with open("/proc/self/statm", "rb") as file:
+        return int(file.read().split()[1]) * mmap.PAGESIZE
 
 
 def trim() -> None:

@@ -100,6 +100,7 @@ class Schedule:
         self.graph, self.steps, self._place = graph, steps, place
         self.waits = waits and len(steps) > 1
         self._trims: set[int] = set()
+        self._growth: list[float] = []
         self._kept_heap: int | None = None
         self.params = [param for param in graph.params if param.type is not TOKEN]
         read = dict.fromkeys(atom for step in steps for atom in step.part.inputs)
@@ -179,6 +180,7 @@ class Schedule:
             self._kept_heap = heap.bytes_worth_keeping(max(peaks) - entering[0])
             return
         self._trims, self._kept_heap = heap.launches_to_trim_before(peaks, entering, limit), 0
+        self._growth = heap.allowed_growth(peaks, entering, limit)
         for step, peak in zip(self.steps, peaks, strict=False):
             if isinstance(step, Repeat):
                 step.body.keep_heap_within(limit - peak + step.body.peak_bytes)
@@ -197,10 +199,14 @@ class Schedule:
         return self._results(self._run(self._slots(arrays)))
 
     def _run(self, slots: list[Any], before: Callable[[int], None] | None = None) -> list[Any]:
+        growth = self._growth
+        base = heap.resident_bytes() if growth else 0
         for position, (executable, inputs, written, freed) in enumerate(self._program):
             if before:
                 before(position)
-            if position in self._trims:
+            if position in self._trims or (
+                growth and heap.resident_bytes() > base + growth[position]
+            ):
                 heap.trim()
             slots[written] = executable(*inputs(slots))
             if self.waits and written.start < written.stop:

@@ -121,7 +121,8 @@ def test_every_row_has_a_line_and_a_name_of_the_users(grad):
         report = ag.compile(step, memory_budget="min").explain(weights, f32(3, ROWS, WIDTH))
     titles = "Largest", "Kept", "Recomputed", "Microbatches", "Shared cells", "Execution order"
     rows = [row for title in titles for row in section(report, title)[1:]]
-    assert len(rows) > 10 and all("test_explain.py:" in row for row in rows)
+    rows = [row for row in rows if not row.endswith(" times")]  # The rest of a long heading.
+    assert len(rows) > 10 and [row for row in rows if "test_explain.py:" not in row] == []
     assert not re.search("Scan|Fence|Call|segment|between", " ".join(rows))
     assert "block_backward" in " ".join(rows)
     assert re.search(r"with \d+-\d+ run 3 times", section(report, "Execution order")[0])

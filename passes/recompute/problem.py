@@ -25,6 +25,8 @@ _NEARLY_AS_FAST = 1.15
 # For a plan that takes so many times as long as the fastest, layers are tried in parts. Those have
 # more executables, and so must be faster by the second factor.
 _SLOW, _FINER_GAIN = 1.5, 1.05
+# Microbatches are more executables, so the smallest plan has them only to be this much smaller.
+_WORTH_SPLITTING = 1.1
 # Plans whose peaks are within this factor count as equally small.
 _STEP = 1.03
 # A plan may take this much more time, to be quicker to compile. Thin slices are slow to compile.
@@ -115,8 +117,10 @@ class Problem:
         """
         unsliced = self._least_peak(whole._replace(factors=ScratchFactors()))
         sizes = self._chunk_sizes(min(unsliced / 3, self.widest / 2 / min(CHUNK_SHARES)))
-        slices = self._slices(math.inf, lanes)
-        return whole._replace(chunk_sizes=sizes[:1], aim=Aim.SMALLEST, slices=slices[-1:])
+        plain = Offer(sizes[:1], Aim.SMALLEST, ScratchFactors(), (), whole.offloaded)
+        split = plain._replace(slices=self._slices(math.inf, lanes)[-1:])
+        pays = self._least_peak(split) * _WORTH_SPLITTING < self._least_peak(plain)
+        return (split if pays else plain)._replace(factors=whole.factors)
 
     def _within_limit(
         self, whole: Offer, thin: Offer, fastest: Sequence[Option], limit: float, lanes: int

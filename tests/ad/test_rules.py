@@ -187,13 +187,13 @@ FAMILIES = {
 
 # Rounding makes finite differences meaningless here.
 ROUNDED = {
-    "to the host and back": (lambda x: jax.device_put(jax.device_put(x**2, HOST), DEVICE), X),
     "reduce_precision": (lambda x: lax.reduce_precision(x, 8, 10), X),
     "narrowing cast": (lambda x: x.astype(np.float32), X.astype(np.float64)),
 }
 
-# JAX raises on the first two, and 0.10 has the wrong sign for the third.
+# JAX 0.10 raises on the first three, and has the wrong sign for the last.
 BEYOND_JAX = {
+    "to the host and back": (lambda x: jax.device_put(jax.device_put(x**2, HOST), DEVICE), X),
     "scalar bounds": (lax.clamp, -0.4, MATRIX, 0.3),
     "broadcast that reorders": (lambda x: lax.broadcast_in_dim(x, (4, 5, 2, 3), (2, 3, 0)), CUBE),
     "acosh in the left half plane": (lax.acosh, Z - 2),
@@ -229,7 +229,7 @@ def covered_primitives(jaxpr):
 def test_every_rule_has_a_case():
     exercised = set()
     with jax.enable_x64(True):
-        for family in (*FAMILIES.values(), ROUNDED):
+        for family in (*FAMILIES.values(), ROUNDED, BEYOND_JAX):
             for fn, *args in family.values():
                 exercised.update(covered_primitives(jax.make_jaxpr(fn)(*args).jaxpr))
     assert set(RULES) - exercised == set()

@@ -8,8 +8,8 @@ import jax
 from jax import lax
 from jax.tree_util import PyTreeDef
 
-from anfgrad.compiled import CompiledFunction
 from anfgrad.compiler.options import Options
+from anfgrad.dispatch.function import CompiledFunction
 from anfgrad.ir.errors import refuse
 from anfgrad.ir.graph import selected
 from anfgrad.tracer.control_flow.conversion import convert

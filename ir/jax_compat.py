@@ -298,10 +298,10 @@ def opens_a_recomputation(eqn: JaxprEqn, following: JaxprEqn | None) -> bool:
     )
 
 
-def programs_in(eqn: JaxprEqn) -> Iterator[Jaxpr]:
-    if (kind := _kind(eqn.params)) in _HI_CUSTOM:
-        return jaxprs_in_params({"body": custom_body(eqn.params)})
-    return jaxprs_in_params(eqn.params["_prim"].params if kind else eqn.params)
+def programs_in(params: Params) -> Iterator[Jaxpr]:
+    if (kind := _kind(params)) in _HI_CUSTOM:
+        return jaxprs_in_params({"body": custom_body(params)})
+    return jaxprs_in_params(params["_prim"].params if kind else params)
 
 
 def custom_body(params: Params) -> ClosedJaxpr:

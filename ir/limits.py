@@ -52,7 +52,7 @@ def _steps(program: Graph | Jaxpr) -> Iterator[tuple[Iterable[Graph | Jaxpr], bo
         return
     for eqn in program.eqns:
         is_ours = eqn.primitive is carrier_p
-        inner = eqn.params["op"].graphs if is_ours else programs_in(eqn)
+        inner = eqn.params["op"].graphs if is_ours else programs_in(eqn.params)
         yield inner, eqn.primitive.name != JIT, SourceInfo(eqn.source_info.traceback)
 
 

@@ -55,7 +55,7 @@ def capture(
         return Capture(trace(flat, [*types, TOKEN], name, within_limits=True), templates[0])
     except RecursionError as error:
         cause = "calls nest here beyond Python's recursion limit."
-        raise CompileError(cause, FOR_NESTING, _last_users_line(error)) from None
+        raise CompileError(cause, FOR_NESTING, last_users_line(error)) from None
     except Exception as error:
         if not is_io_under_batched_condition(error):
             if isinstance(error, _OF_BAD_USE):
@@ -65,7 +65,7 @@ def capture(
             "a Parameter is written, or an io_callback runs, in a branch or a loop whose condition "
             "differs between the elements of a jax.vmap.",
             "Return the value from the mapped function, and write it outside.",
-            _last_users_line(error),
+            last_users_line(error),
         ) from error
 
 
@@ -97,7 +97,7 @@ def _users_lines(error: Exception) -> list[str]:
     return [f"{path}:{line}" for path, line in frames if is_users_file(path)]
 
 
-def _last_users_line(error: Exception) -> str | None:
+def last_users_line(error: Exception) -> str | None:
     return [here(), *_users_lines(error)][-1]
 
 

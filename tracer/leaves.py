@@ -11,6 +11,7 @@ import numpy as np
 from jax.tree_util import PyTreeDef
 
 from anfgrad.ir.errors import CompileError
+from anfgrad.ir.lengths import is_symbolic
 from anfgrad.ir.source import here
 
 NUMBERS = (bool, int, float, complex)
@@ -32,7 +33,7 @@ def traced_flags(leaves: Sequence[Any], structure: PyTreeDef) -> list[bool]:
 
 
 def _is_number(leaf: Any) -> bool:
-    return isinstance(leaf, NUMBERS) and not isinstance(leaf, enum.Enum)
+    return is_symbolic(leaf) or (isinstance(leaf, NUMBERS) and not isinstance(leaf, enum.Enum))
 
 
 @functools.lru_cache(maxsize=256)

@@ -1,15 +1,18 @@
 """Printing of run-time values."""
 
 import builtins
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from anfgrad.ir import ops
 from anfgrad.ir.carrier import carry
 from anfgrad.ir.jax_compat import is_tracing
+from anfgrad.ir.lengths import is_symbolic
 from anfgrad.ir.types import TOKEN
 from anfgrad.tracer.control_flow.session import on_this_path
 from anfgrad.tracer.parameter import Parameter
@@ -19,6 +22,8 @@ def print(*values: Any, **options: Any) -> None:
     """The builtin `print`, of run-time values: once for each execution, in program order."""
     leaves, build = _flatten(values)
     leaves = [leaf.value if isinstance(leaf, Parameter) else leaf for leaf in leaves]
+    kinds = [int if is_symbolic(leaf) else _on_host for leaf in leaves]
+    leaves = [jnp.asarray(leaf) if is_symbolic(leaf) else leaf for leaf in leaves]
     is_traced = [isinstance(leaf, jax.core.Tracer) for leaf in leaves]
     known = [None if traced else leaf for leaf, traced in zip(leaves, is_traced, strict=True)]
 
@@ -27,7 +32,7 @@ def print(*values: Any, **options: Any) -> None:
             return
         rest = iter(arrays)
         shown = [next(rest) if traced else x for x, traced in zip(known, is_traced, strict=True)]
-        builtins.print(*build(map(_on_host, shown)), **options)
+        builtins.print(*build(map(operator.call, kinds, shown)), **options)
 
     if is_tracing():
         traced = [leaf for leaf in leaves if isinstance(leaf, jax.core.Tracer)]

@@ -24,7 +24,7 @@ logger = logging.getLogger("anfgrad")
 PILED_UP = 8  # Recompilations of one function, from which a warning is logged.
 _MOST_SHOWN = 3
 
-_FOR_SHAPES = "Pad the axes that vary: ag.compile(pad=ag.Pad(...))."
+FOR_SHAPES = "Pad the axes that vary: ag.compile(pad=ag.Pad(...))."
 _FOR_STATIC = "Pass what varies as an array, or keep one object for all calls."
 _FOR_CAPTURED = "Pass what varies as an argument, or keep it in an ag.Parameter."
 _FOR_PLACEMENT = "Put every call's arrays in the same place with jax.device_put."
@@ -204,7 +204,7 @@ def _of_leaf(old: _Leaf, new: _Leaf) -> Change | None:
     if _shown(old) != _shown(new):
         is_ragged = old.type and new.type and old.type.shape != new.type.shape
         text = f"changed from {_shown(old)} to {_shown(new)}"
-        return Change(text, _FOR_SHAPES if is_ragged else _FOR_THE_REST)
+        return Change(text, FOR_SHAPES if is_ragged else _FOR_THE_REST)
     if old.detail == new.detail:
         if old.is_committed == new.is_committed:
             return None

@@ -1,6 +1,7 @@
 """A compiled function at one signature: its trace, its program, and how a call reaches that."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import threading
@@ -27,6 +28,7 @@ from anfgrad.ir.settings import settings
 from anfgrad.ir.types import TOKEN, Type
 from anfgrad.passes.parallel.sharding_plan import read_spec
 from anfgrad.report import Report
+from anfgrad.runtime.buckets import Masking
 from anfgrad.runtime.execution import Execution
 from anfgrad.runtime.hosting import can_move, with_hosting
 from anfgrad.runtime.mesh_arguments import MeshArguments
@@ -77,7 +79,8 @@ class Specialisation:
         with jax.set_mesh(parallel.auto_mesh) if parallel else contextlib.nullcontext():
             closed = differentiable(traced, by_every_input).closed if is_tracing() else traced()
         self._closed = closed
-        self._capture = Stage("capture", time.perf_counter() - start, closed.captured)
+        self._stages = [Stage("capture", time.perf_counter() - start, closed.captured)]
+        self._masking: Masking | None = None
         known = reads.active.reads.record.parameters if reads.active.reads else set()
         self._closed_over = known.union(closed.touched).difference(self._passed)
         self._inspects_passed = not known.isdisjoint(self._passed)
@@ -93,6 +96,16 @@ class Specialisation:
         self._executions: list[Execution] = []
         # Where the signature settles every placement, for as long as no Parameter moves.
         self._settled: tuple[int, Execution | None] = (0, None)
+
+    def masked(self, masking: Masking) -> "Specialisation":
+        """Of one that was traced with symbolic lengths: the same, for one bucket."""
+        twin = copy.copy(self)
+        twin._closed, stage = masking.apply(self._closed)
+        twin._stages, twin._masking = [*self._stages, stage], masking
+        twin._is_donated = masking.among_lengths(self._is_donated, False)
+        twin._asked_in = masking.among_lengths(self._asked_in, None)
+        twin._lock, twin._executions = threading.Lock(), []
+        return twin
 
     def unreplaceable(self, passed: Sequence[Parameter]) -> tuple[Parameter | None, ...]:
         """Those that the function could tell from their stand-ins, or nothing if there are none."""
@@ -113,12 +126,15 @@ class Specialisation:
 
     def run(self, arguments: Arguments) -> Any:
         (moves, execution), touched = self._settled, self._closed.touched
+        lengths = self._masking and self._masking.lengths(arguments)
         if execution is None or moves != Storage.moves:
             moves, touched = Storage.moves, self._touched(arguments)
             execution = self._execution(arguments, touched)
             if not (self._is_on_mesh or self._passed_at or self._options.offload):
                 self._settled = moves, execution
         outputs = execution.run(arguments, touched)
+        if self._masking and lengths:
+            outputs = self._masking.cut(outputs, lengths)
         result = self._closed.result
         if self._returns_parameters:
             holes = [i in result.holes for i in range(len(result.leaves))]
@@ -132,19 +148,21 @@ class Specialisation:
         self.execution(arguments).prepare(arguments)
 
     def report(self, arguments: Arguments) -> Report:
-        touched = self._touched(arguments)
-        execution = self._execution(arguments, touched)
+        touched, execution = self._touched(arguments), self.execution(arguments)
         program = execution.program
         return Report(
             self._closed,
             program,
-            [self._capture, *program.stages],
+            [*self._stages, *program.stages],
             [*(parameter.name or "Parameter" for parameter in touched), *self._names(arguments)],
             arguments.like_positional(execution.in_shardings(arguments)),
             lambda: execution.compile(None),
+            self._masking and self._masking.summary(arguments),
         )
 
     def execution(self, arguments: Arguments) -> Execution:
+        if self._masking:
+            self._masking.lengths(arguments)
         return self._execution(arguments, self._touched(arguments))
 
     def like_result(self, leaves: Sequence[Any]) -> Any:
@@ -156,6 +174,9 @@ class Specialisation:
     def result_types(self) -> list[Type]:
         types = self._closed.graph.output_types[len(self._closed.written) :]
         return [type for type in types if type is not TOKEN]
+
+    def real_result_types(self, arguments: Arguments) -> list[Type]:
+        return self._masking.result_types(arguments) if self._masking else self.result_types
 
     def _names(self, arguments: Arguments) -> list[str]:
         return arguments.of_arrays(arguments.names(self._fn))

@@ -18,6 +18,7 @@ from anfgrad.backend_xla.executables import ExecutableCache
 from anfgrad.backend_xla.shardings import device_count
 from anfgrad.compiler.options import Options
 from anfgrad.dispatch import reasons
+from anfgrad.dispatch.pad_advice import padding_advice
 from anfgrad.dispatch.specialisation import Specialisation
 from anfgrad.ir import progress
 from anfgrad.ir.errors import refuse
@@ -96,7 +97,8 @@ class Trace:
 
 
 class Traces:
-    def __init__(self, fn: Callable[..., Any], options: Options) -> None:
+    def __init__(self, fn: Callable[..., Any], options: Options, *, logs: bool = True) -> None:
+        self._logs = logs
         self.fn, self._options, self.executables = fn, options, ExecutableCache()
         self._moves_arguments = options.parallel is not None or options.in_shardings is not None
         self._lock = threading.RLock()  # For the cache. It is never held while tracing.
@@ -207,7 +209,9 @@ class Traces:
         arguments.check_hashable(self.fn)
         signature, fields = reasons.Signature(arguments), arguments.static_fields()
         changes = []
-        if self._cache and not is_tracing():  # Within another trace, nothing is compiled.
+        if (
+            self._cache and self._logs and not is_tracing()
+        ):  # Within another trace, nothing is compiled.
             self._recompilations += 1
             changes = self._changes(arguments, signature, stale)
             reasons.log(name_of(self.fn), self._recompilations, changes)
@@ -218,7 +222,7 @@ class Traces:
             )
             with _epoch.current(is_stale=bool(stale)):
                 specialisation = specialise()
-        if not is_tracing():
+        if self._logs and not is_tracing():
             reasons.warn_of_leaks(name_of(self.fn), recorded.record.leaks())
         if guard := recorded.guard():
             _epoch.watch(guard)
@@ -260,7 +264,14 @@ class Traces:
             is_same = trace.described and all(d in arguments.described for _, d in trace.described)
             if is_same and trace.guard and (broken := trace.guard.broken()):
                 return reasons.of_locations(broken)
-        return reasons.of_arguments(self.fn, arguments, signature, [t.signature for t in earlier])
+        changes = reasons.of_arguments(
+            self.fn, arguments, signature, [t.signature for t in earlier]
+        )
+        if changes[0].advice is reasons.FOR_SHAPES:
+            kept = [trace.signature for trace in earlier]
+            advice = padding_advice(self.fn, arguments, signature, kept, self._options.pad)
+            changes[0] = changes[0]._replace(advice=advice)
+        return changes
 
 
 def _may_change_in_place(field: Any) -> bool:

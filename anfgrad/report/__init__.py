@@ -21,6 +21,7 @@ from anfgrad.report.fitting import microbatches, offloaded
 from anfgrad.report.residuals import Residuals
 from anfgrad.report.roles import argument_roles
 from anfgrad.report.timeline import KINDS, Moment, timeline
+from anfgrad.report.varying import Varying, varying_axes
 
 # The most lines of each stage's IR that a page holds. A notebook stores its outputs in its file.
 _IR_LINES_IN_A_FILE, _IR_LINES_IN_A_NOTEBOOK = 3000, 150
@@ -37,7 +38,9 @@ class Report:
         names: Sequence[str],
         in_shardings: Any,
         unplanned: Callable[[], Program],
+        varying: Varying | None = None,
     ) -> None:
+        self.varying = varying
         self._closed, self._program, self._names = closed, program, names
         self._compile_unplanned = unplanned
         self._residuals = Residuals(program.costs)
@@ -135,6 +138,7 @@ class Report:
             [trade, *sections.unplanned_part(self._closed.graph), *plan],
             [microbatches(program), offloaded(program, self._roles, self._residuals)],
             [attention(program)],
+            varying_axes(self.varying),
             sections.distribution(self.distribution),
             [sections.cells(program), sections.order(program)],
             [

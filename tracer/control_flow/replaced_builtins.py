@@ -8,7 +8,9 @@ from types import BuiltinMethodType
 from typing import Any
 
 import jax.numpy as jnp
+from jax import core
 
+from anfgrad.ir.lengths import UnmaskableError, is_symbolic
 from anfgrad.ir.source import here
 from anfgrad.tracer import printing
 from anfgrad.tracer.control_flow import aliases, python_types
@@ -32,6 +34,9 @@ def _print(*values: Any, **options: Any) -> None:
 def _extreme(builtin: Callable, beats: Callable, *values: Any, **options: Any) -> Any:
     """min or max. The first of equal values wins, with the whole gradient."""
     items = values[0] if len(values) == 1 and isinstance(values[0], list | tuple) else values
+    if not options and len(items) > 1 and any(map(is_symbolic, items)):
+        if all(is_symbolic(item) or type(item) is int for item in items):
+            return functools.reduce(core.min_dim if builtin is min else core.max_dim, items)
     if options or len(items) < 2 or not any(isinstance(item, Tracer) for item in items):
         return builtin(*values, **options)
 
@@ -45,7 +50,7 @@ def _extreme(builtin: Callable, beats: Callable, *values: Any, **options: Any) -
 
 
 def _isinstance(value: Any, kinds: Any) -> bool:
-    answer = isinstance(value, kinds)
+    answer = isinstance(0 if is_symbolic(value) else value, kinds)
     if isinstance(value, Tracer):
         origins = python_types.origins_of(value).intersection(NUMBERS)
         if any(issubclass(origin, kinds) != answer for origin in origins):
@@ -57,6 +62,8 @@ def formatted(value: Any) -> Any:
     """A value that is about to become text. A traced Python number would give a tracer's repr."""
     if python_types.is_python_number(value):
         raise python_types.became_traced("Formatting", "Pass it to print, or use it as an array.")
+    if is_symbolic(value):
+        raise UnmaskableError("Python uses a length that varies as text.", here())
     return value
 
 
@@ -81,6 +88,18 @@ def _divmod(left: Any, right: Any, /) -> Any:
     return divmod(python_types.number(left), python_types.number(right))
 
 
+def _len(value: Any, /) -> Any:
+    """Python's own must give an int, and the length of an axis that varies is a symbol."""
+    return value.shape[0] if isinstance(value, Tracer) and value.shape else len(value)
+
+
+def _number(kind: type, *values: Any, **options: Any) -> Any:
+    """`int` or `float`."""
+    if len(values) == 1 and is_symbolic(values[0]):
+        return values[0] if kind is int else 1.0 * jnp.asarray(values[0])
+    return kind(*values, **options)
+
+
 def _checking(check: Callable[[Any], Any], builtin: Callable) -> Callable:
     def checked(*values: Any, **options: Any) -> Any:
         for value in (*values, *options.values()):
@@ -95,6 +114,8 @@ _REPLACEMENTS: dict[int, Callable] = {
     id(print): _print,
     id(bool): lambda value=False, /: python_bool(value),
     id(isinstance): _isinstance,
+    id(len): _len,
+    **{id(kind): functools.partial(_number, kind) for kind in (int, float)},
     id(round): _round,
     id(divmod): _divmod,
     id(min): functools.partial(_extreme, min, operator.lt),

@@ -1,0 +1,217 @@
+"""Lengths that vary between calls: JAX's symbolic dimensions, and their values in a bucket.
+
+JAX answers `n == 3` with False and `bool(n)` with True, whatever `n` may be. That is safe in its
+own code, but it would take a user down the wrong branch. So a `Length` notes each such answer, for
+every call to check. This leans on how JAX's class is built, as `tests/ir/test_lengths.py` checks.
+"""
+
+import functools
+import math
+import operator
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from types import CodeType, FrameType
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import export
+
+from anfgrad.ir.errors import CompileError
+from anfgrad.ir.source import here, is_users_frame
+from anfgrad.ir.types import Type
+
+Dimension: TypeAlias = Any  # An int or a `Length`.
+
+_Expression: Any = type(export.symbolic_shape("n")[0])
+_ARITHMETIC = ("add", "sub", "mul", "floordiv", "mod", "divmod")
+_MOST_COMBINATIONS = 2**24
+
+
+class UnmaskableError(CompileError):
+    """The step cannot be padded, so it is compiled for the exact shapes."""
+
+    def __init__(self, cause: str, where: str | None = None) -> None:
+        super().__init__(cause, "Compile it without `pad=`.", where)
+
+
+class Range(NamedTuple):
+    least: int
+    most: int | None  # None for no limit.
+
+
+class Lengths(export.SymbolicScope):
+    """A symbol for each axis that varies, and what has been assumed of them."""
+
+    def __init__(self, ranges: Sequence[Range]) -> None:
+        self.ranges, self.names = tuple(ranges), [f"n{i}" for i in range(len(ranges))]
+        named = list(zip(self.names, ranges, strict=True))
+        constraints = [f"{name} >= {least}" for name, (least, _) in named]
+        super().__init__(constraints + [f"{name} <= {most}" for name, (_, most) in named if most])
+        self.dimensions = [
+            least if least == most else _own(export.symbolic_shape(name, scope=self)[0])
+            for name, (least, most) in named
+        ]
+        self.nonzero: dict[str, str | None] = {}  # Each expression, with the line that tested it.
+
+    def check(self, lengths: Sequence[int]) -> None:
+        for text, line in list(self.nonzero.items()):
+            if _evaluate(text, lengths) == 0:
+                raise UnmaskableError("Python branches on a length that varies.", line)
+
+
+class _KnownAsItsBase(type):
+    """JAX finds a dimension's dtype and weakness in tables of exact classes."""
+
+    def __hash__(cls) -> int:
+        return hash(_Expression)
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is _Expression
+
+
+class Length(_Expression, metaclass=_KnownAsItsBase):
+    __slots__ = ()
+
+    def __eq__(self, other: Any) -> Any:
+        return jnp.asarray(self) == other if _is_array(other) else self._equals(other, _caller())
+
+    def __ne__(self, other: Any) -> Any:
+        if _is_array(other):
+            return jnp.asarray(self) != other
+        return not self._equals(other, _caller())
+
+    def __bool__(self) -> bool:
+        return not self._equals(0, _caller())
+
+    def __hash__(self) -> int:
+        _refuse_user(_caller(), "a key")
+        return super().__hash__()  # type: ignore[no-any-return]
+
+    def __format__(self, spec: str) -> str:
+        _refuse_user(_caller(), "text")
+        return str(self)
+
+    def __pow__(self, power: Any) -> Any:
+        is_whole = isinstance(power, int) and power >= 0
+        return super().__pow__(power) if is_whole else (1.0 * jnp.asarray(self)) ** power
+
+    def __deepcopy__(self, memo: object) -> "Length":
+        return self
+
+    def _equals(self, other: Any, caller: FrameType) -> bool:
+        if self is other:
+            return True
+        if isinstance(other, float | np.floating) and other.is_integer():
+            other = int(other)
+        is_related = isinstance(other, _Expression) and other.scope is self.scope
+        if not (is_related or isinstance(other, int | np.integer)):
+            return False
+        if not is_symbolic(difference := self - other):
+            return bool(difference == 0)
+        module = caller.f_globals.get("__name__", "")
+        is_ours = module.startswith("anfgrad.") and not module.startswith("anfgrad.tracer.")
+        if not (is_ours or module.startswith("jax.")):
+            self.scope.nonzero.setdefault(str(difference), here())
+        return False
+
+
+def _caller() -> FrameType:
+    return sys._getframe(2)
+
+
+def _is_array(other: object) -> bool:
+    return isinstance(other, np.ndarray | jax.Array | jax.core.Tracer)
+
+
+def _refuse_user(caller: FrameType, use: str) -> None:
+    if is_users_frame(caller):
+        raise UnmaskableError(f"Python uses a length that varies as {use}.", here())
+
+
+def _own(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(_own, value))
+    if isinstance(value, _Expression):
+        value.__class__ = Length
+    return value
+
+
+def _giving_lengths(method: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *operands: _own(method(*operands))
+
+
+for _name in (
+    *(f"__{side}{name}__" for name in _ARITHMETIC for side in ("", "r")),
+    *("__neg__", "max", "rmax", "min", "rmin"),
+):
+    setattr(Length, _name, _giving_lengths(getattr(_Expression, _name)))
+
+
+def is_symbolic(dimension: object) -> bool:
+    return isinstance(dimension, _Expression)
+
+
+def symbolic_axes(shape: Sequence[Dimension]) -> list[int]:
+    return [axis for axis, dimension in enumerate(shape) if is_symbolic(dimension)]
+
+
+def value_of(dimension: Dimension, lengths: Sequence[Any]) -> Any:
+    """For these values of the symbols, which may be traced."""
+    return _evaluate(str(dimension), lengths) if is_symbolic(dimension) else dimension
+
+
+class Bucket:
+    """A range of each length, all of which one program serves."""
+
+    def __init__(self, ranges: Sequence[tuple[int, int]]) -> None:
+        self.ranges = tuple(ranges)
+        self._bounds: dict[str, tuple[int, int]] = {}
+
+    def bounds(self, dimension: Dimension) -> tuple[int, int]:
+        """The least and the most that it can be."""
+        if not is_symbolic(dimension):
+            return dimension, dimension
+        if (text := str(dimension)) not in self._bounds:
+            values = _evaluate(text, np.ix_(*self._candidates(text)))
+            self._bounds[text] = int(values.min()), int(values.max())
+        return self._bounds[text]
+
+    def size(self, dimension: Dimension) -> int:
+        return self.bounds(dimension)[1]
+
+    def shape(self, dimensions: Sequence[Dimension]) -> tuple[int, ...]:
+        return tuple(map(self.size, dimensions))
+
+    def type(self, type: Type) -> Type:
+        return type.update(shape=self.shape(type.shape)) if symbolic_axes(type.shape) else type
+
+    def _candidates(self, text: str) -> list[Sequence[int]]:
+        """Sums and products only grow. Anything else is tried at every length."""
+        grows, names = "-" not in text and "(" not in text, _code(text).co_names
+        each = [
+            range(least, most + 1) if f"n{i}" in names and not grows else (least, most)
+            for i, (least, most) in enumerate(self.ranges)
+        ]
+        if math.prod(map(len, each)) > _MOST_COMBINATIONS:
+            raise UnmaskableError(f"the largest value of the length {text} is not known.")
+        return each
+
+
+def _evaluate(text: str, lengths: Sequence[Any]) -> Any:
+    numpy = np if all(isinstance(x, int | np.ndarray | np.integer) for x in lengths) else jnp
+    names: Mapping[str, Any] = {
+        "floordiv": operator.floordiv,
+        "mod": operator.mod,
+        "max": numpy.maximum,
+        "min": numpy.minimum,
+        **{f"n{i}": length for i, length in enumerate(lengths)},
+    }
+    return eval(_code(text), {}, names)
+
+
+@functools.lru_cache(maxsize=1024)
+def _code(text: str) -> CodeType:
+    """JAX prints a dimension as an expression, and has no public way to evaluate one."""
+    return compile(text.replace("^", "**"), "<length>", "eval")

@@ -31,6 +31,7 @@ from anfgrad.passes.masking.custom import masked_custom
 from anfgrad.passes.masking.merged import agreed_layouts, reshaped, reshaped_layout, settled
 from anfgrad.passes.masking.rules import RULES, by_flows, flows_of
 from anfgrad.passes.masking.site import Equation, Layout, Padding, Site, plain
+from anfgrad.passes.masking.slices import with_slices
 
 LENGTH = array_type((), np.dtype(np.int32))
 
@@ -104,6 +105,7 @@ class _Writer:
     """Masks one graph. A merged axis is made plain before it enters or leaves another."""
 
     def __init__(self, masker: _Masker, graph: Graph, active: Flags, order: int) -> None:
+        graph = with_slices(graph, masker.bucket)
         self._masker, self._bucket, self._old, self._order = masker, masker.bucket, graph, order
         self._active = masker.activity.values(graph, active)
         self._builder, self._lengths = Builder(share=False), fresh(masker.lengths)

@@ -68,8 +68,8 @@ def _sized(graph: Graph, bucket: Bucket) -> Graph:
     params, nodes = tuple(values.values()), []
     for op, inputs, outputs, source in graph.nodes:
         values.update((y, Var(bucket.type(y.type))) for y in outputs)
-        if isinstance(op, ops.Prim) and op.name == "slice":
-            op = op.with_params(start_indices=bucket.shape(op.params["start_indices"]))
+        if isinstance(op, ops.Prim) and (names := op.params.keys() & {"shape", "start_indices"}):
+            op = op.with_params(**{name: bucket.shape(op.params[name]) for name in names})
         own = tuple(values.get(x, x) for x in inputs)
         nodes.append(Node(op, own, tuple(values[y] for y in outputs), source))
     return Graph(params, tuple(nodes), tuple(values.get(y, y) for y in graph.outputs))

@@ -134,24 +134,28 @@ class PaddedFunction(CompiledFunction):
             except UnmaskableError as error:
                 refusals.append(UnmaskableError(error.cause, error.where))
                 continue
-            if refusals:
-                self._log_once(refusals[0], "is traced again for each size")
+            if refusals and all(own.most == size for own, (_, size) in zip(ranges, bucket)):
+                self._log_once(refusals[-1], "is traced again for each size")
             served = [(max(own.least, least), size) for own, (least, size) in zip(ranges, bucket)]
             names, flags = padder.names(args, kwargs), arguments.within(_THE_LENGTHS)
             return found.specialisation.masked(Masking(symbols, Bucket(served), flags, names))
         raise refusals[-1]
 
     def _ranges_to_trace(self, bucket: Sequence[tuple[int, int]]) -> Iterator[tuple[Range, ...]]:
-        """Every length at once, and then the bucket's own, over which more is known."""
-        largest = (
-            self._padder.size_for(pad, pad.sizes[-1]) if isinstance(pad.sizes, list) else None
-            for pad in self._padder.pads
-        )
-        yield tuple(
-            Range(1, 1) if size == 1 else Range(1, most) for (_, size), most in zip(bucket, largest)
-        )
-        for floor in _FLOORS:
-            yield tuple(Range(max(least, min(floor, size // 2)), size) for least, size in bucket)
+        """Every length at once, and then the bucket's own, of which more is known."""
+        padder, wholes = self._padder, []
+        for pad, (_, size) in zip(padder.pads, bucket, strict=True):
+            most = padder.size_for(pad, pad.sizes[-1]) if isinstance(pad.sizes, list) else None
+            # Where a length of 1 has a size of its own, the other sizes need not allow for it.
+            wholes.append(
+                Range(1, 1) if size == 1 else Range(1 + (padder.size_for(pad, 1) == 1), most)
+            )
+        for ranges in (wholes, bucket):
+            for floor in _FLOORS:
+                yield tuple(
+                    Range(max(least, min(floor, max(own, size // 2))), most)
+                    for (least, most), (own, size) in zip(ranges, bucket, strict=True)
+                )
 
     def _symbolic_trace(self, arguments: Arguments, as_themselves: Aliases) -> Trace:
         specialise = functools.partial(super()._specialise, arguments, as_themselves)

@@ -81,5 +81,5 @@ def _stays_on_device(array: Any) -> bool:
     if isinstance(array, jax.core.Tracer) or not isinstance(array, jax.Array):
         return isinstance(array, jax.core.Tracer)
     first, *others = array.devices()
-    is_numpy_s = not (array.weak_type or jnp.issubdtype(array.dtype, jax.dtypes.prng_key))
+    is_numpy_s = not (jnp.issubdtype(array.dtype, jax.dtypes.prng_key) or array.weak_type)
     return not is_numpy_s or (first.platform != "cpu" and not others)

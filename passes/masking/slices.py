@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from anfgrad.ir import ops
+from anfgrad.ir.axes import other_axes
 from anfgrad.ir.builder import Builder
 from anfgrad.ir.graph import Atom, Graph, Node, is_scalar
 from anfgrad.ir.lengths import Bucket, Dimension
@@ -33,21 +34,21 @@ def with_slices(graph: Graph, bucket: Bucket) -> Graph:
 
 def _as_slice(bucket: Bucket, builder: Builder, node: Node) -> Sequence[Atom] | None:
     (x, indices), numbers, op = node.inputs, setting(node, "dimension_numbers"), node.op
-    joined = producer(builder, indices, "concatenate") if indices.type.ndim == 1 else None
-    found = [_progression(builder, part) for part in (joined.inputs if joined else [indices])]
-    if None in found or len(found) != len(numbers.start_index_map) or indices.type.ndim > 2:
+    given = _starts(builder, indices, numbers.start_index_map)
+    if given is None or numbers.operand_batching_dims:
         return None
-    given = dict(zip(numbers.start_index_map, filter(None, found), strict=True))
-    sizes, dropped = list(setting(node, "slice_sizes")), numbers.collapsed_slice_dims
-    if indices.type.ndim == 2:  # Each index gives one row, where the axis was.
-        if dropped != (*given,) or dropped[0] in numbers.offset_dims:
-            return None
-        sizes[dropped[0]], dropped = indices.type.shape[0], ()
+    # With several indices, one axis has a stride, and each index gives a row where that axis was.
+    strided = [axis for axis, start in given.items() if start.step]
+    dropped = tuple(axis for axis in numbers.collapsed_slice_dims if axis not in strided)
+    kept = other_axes(x.type.ndim, dropped)
+    rows = [kept[i] for i in other_axes(len(kept), numbers.offset_dims)]
+    if rows != strided or len(kept) != node.outputs[0].type.ndim:
+        return None
+    sizes = [
+        indices.type.shape[0] if i in rows else n
+        for i, n in enumerate(setting(node, "slice_sizes"))
+    ]
     starts, steps = zip(*(given.get(axis, _Progression(0)) for axis in range(len(sizes))))
-    if numbers.operand_batching_dims or not all(type(step) is int for step in steps):
-        return None
-    if any(step < 1 if indices.type.ndim == 2 else step for step in (steps[i] for i in given)):
-        return None
     strides = tuple(step or 1 for step in steps)
     limits = tuple(a + (n - 1) * step + 1 for a, n, step in zip(starts, sizes, strides))
     spare = (whole - limit for whole, limit in zip(x.type.shape, limits, strict=True))
@@ -61,6 +62,17 @@ def _as_slice(bucket: Bucket, builder: Builder, node: Node) -> Sequence[Atom] | 
         return result
     squeeze = ops.Prim.of(lax.squeeze_p, {"dimensions": dropped}, op.context)
     return builder.emit(squeeze, result, [node.outputs[0].type], node.source)
+
+
+def _starts(builder: Builder, indices: Atom, axes: Sequence[int]) -> dict[int, _Progression] | None:
+    joined = producer(builder, indices, "concatenate")
+    is_by_axis = joined and setting(joined, "dimension") == indices.type.ndim - 1
+    columns = joined.inputs if joined and is_by_axis else [indices]
+    if indices.type.ndim > 2 or len(columns) != len(axes):
+        return None
+    found = dict(zip(axes, (_progression(builder, column) for column in columns), strict=True))
+    rising = {axis: x for axis, x in found.items() if x and type(x.step) is int and x.step >= 0}
+    return rising if len(rising) == len(axes) else None
 
 
 def _progression(builder: Builder, atom: Atom) -> _Progression | None:

@@ -178,7 +178,8 @@ def spend_with_lax(w, y, end):
     ("solve", "limits"), [(spend, [0.5, 4.0, 0.0, -1.0]), (spend_with_lax, [1.0, 4.0, 2.0, 3.0])]
 )
 def test_finished_lane_leaks_no_nan_through_a_shared_matrix(solve, limits):
-    w, rows, limits = map(jnp.asarray, (W, ROWS, limits))
+    # JAX keeps an array in 64 bits once it has been traced so, as `W` is by other tests.
+    w, rows, limits = (jnp.asarray(np.float32(x)) for x in (W, ROWS, limits))
     together = lambda w, rows: jax.vmap(solve, (None, 0, 0))(w, rows, limits).sum()
     apart = lambda w, rows: sum(solve(w, *lane) for lane in zip(rows, limits))
     curvature = lambda grad, f: grad(lambda w: (grad(f)(w, rows) ** 2).sum())(w)

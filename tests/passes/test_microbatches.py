@@ -10,6 +10,7 @@ from jax import lax
 import anfgrad as ag
 from anfgrad.ir import ops
 from anfgrad.ir.target import MatmulRates
+from anfgrad.passes.recompute import problem
 from benchmarks import workloads
 from tests.support import attention
 from tests.support.budgets import assert_fits, bytes_of, layer, layers
@@ -78,7 +79,9 @@ def agree(loss, *args, system=ag, tolerance=1e-4, **options):
 @pytest.mark.slow
 @pytest.mark.parametrize("system", [ag, jax])
 @pytest.mark.parametrize("name", LOSSES)
-def test_any_loss_is_exact(name, system):
+def test_any_loss_is_exact(name, system, monkeypatch):
+    monkeypatch.setattr(problem, "_WORTH_SPLITTING", 0)  # Split even where little is gained.
+
     def loss(weights, batch):
         return LOSSES[name](through(weights, batch["x"]), batch)
 

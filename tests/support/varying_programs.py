@@ -120,6 +120,9 @@ OPERATIONS = {
     "shift": lambda x, w: x[:, 1:] * jnp.tanh(x[:, :-1]),
     "tail": lambda x, w: x + x[:, -3:].mean(1, keepdims=True),
     "stride": lambda x, w: x[:, ::2] + x[:, 1::3].sum(1, keepdims=True) / 4,
+    "corner": lambda x, w: (
+        x[:, 1:] + x[0, 1:, None, ::2].sum((1, 2))[:, None] * x[1, 2::2, 0].mean()
+    ),
     "halves": lambda x, w: jnp.concatenate([x[..., 1::2], -x[..., :2]], -1),
     "split": lambda x, w: jnp.concatenate(lax.split(x, (x.shape[1] - 2, 2), 1)[::-1], 1),
     "reverse": lambda x, w: x[:, ::-1] + jnp.flip(x, (0, 1)) @ w,
@@ -145,9 +148,7 @@ OPERATIONS = {
     "clipped scatter": lambda x, w: x.at[:, _positions(x)].add(x * x, mode="clip"),
     "set": lambda x, w: x.at[:, :-2].set(x[:, 2:] @ w).at[:, -1].mul(w[0]),
     "add": lambda x, w: x.at[:, 1:].add(x[:, :-1] @ w),
-    "dynamic slice": lambda x, w: lax.dynamic_slice_in_dim(
-        x, (x > 0).sum() % 5, x.shape[1] - 2, 1
-    ),
+    "dynamic slice": lambda x, w: lax.dynamic_slice_in_dim(x, (x > 0).sum() % 5, x.shape[1] - 2, 1),
     "dynamic update": lambda x, w: lax.dynamic_update_slice_in_dim(
         x, x[:, 3:] @ w, (x > 0).sum() % 5, 1
     ),
@@ -174,8 +175,8 @@ OPERATIONS = {
     "flat running sum": lambda x, w: jnp.sin(x.reshape(-1, WIDTH).cumsum(0)).reshape(x.shape),
     "scramble": lambda x, w: x.swapaxes(1, 2).reshape(x.shape),
     "dropout": lambda x, w: jnp.where(jax.random.bernoulli(KEY, 0.8, x.shape), x / 0.8, 0),
-    "noise": lambda x, w: x + jax.vmap(lambda key: jax.random.normal(key, x.shape[1:]))(
-        jax.random.split(KEY, len(x))
+    "noise": lambda x, w: (
+        x + jax.vmap(lambda key: jax.random.normal(key, x.shape[1:]))(jax.random.split(KEY, len(x)))
     ),
     "features' FFT": lambda x, w: jnp.fft.fft(x).real / 2,
 }

@@ -27,6 +27,7 @@ COMMANDS = {
     "depth": "depth",
     "passes": "passes",
     "recipes": "recipes",
+    "varying": "varying --measures steps",
     "sink": "sink --rounds 15",
     "state": "state --rounds 15",
     "control_flow": "control_flow --rounds 15",

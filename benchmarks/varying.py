@@ -1,8 +1,8 @@
 """Batches whose sizes vary, with `ag.Pad(..., mask=None)` and no change to the model.
 
 `steps` times a step that all but fills its bucket, beside the same bucket masked by hand, under
-anfgrad and under `jax.jit`. `run` trains a Llama on batches of random lengths from 16 to 512, beside
-`jax.jit`, which compiles for each length. Its time includes compiling. Every step donates its state.
+anfgrad and under `jax.jit`. `run` trains a Llama on random lengths from 16 to 512, beside
+`jax.jit`, which compiles for each. Its time includes compiling. Every step donates its state.
 """
 
 import logging
@@ -77,6 +77,8 @@ def whole_run(variant: str, batches: int, sizes: dict[str, int]) -> Row:
     for tokens in data:
         state, loss = step(state, tokens)
     row = {"variant": variant, "last loss": float(loss), "seconds": time.perf_counter() - start}
+    logger.removeHandler(log)
+    logger.setLevel(logging.NOTSET)
     return row | {"compilations": len(set(lengths)) if variant == JIT else 1 + len(log.buffer)}
 
 

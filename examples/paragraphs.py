@@ -59,9 +59,7 @@ def main(argv: list[str] | None = None) -> None:
         lengths.add(paragraph.shape[1])
     report(f"After {options.steps} steps and {time.monotonic() - start:.0f} s")
     sizes = set(map(pad.size_for, lengths))
-    print(
-        f"{len(sizes)} programs served {len(lengths)} lengths, from {min(lengths)} to {max(lengths)}."
-    )
+    print(f"{len(sizes)} programs served {len(lengths)} lengths, up to {max(lengths)} bytes.")
 
 
 if __name__ == "__main__":

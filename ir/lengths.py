@@ -103,10 +103,11 @@ class Length(_Expression, metaclass=_KnownAsItsBase):
     def _equals(self, other: Any, caller: FrameType) -> bool:
         if self is other:
             return True
-        if isinstance(other, float | np.floating) and other.is_integer():
+        other = other.item() if isinstance(other, np.ndarray | np.generic) else other
+        if isinstance(other, float) and other.is_integer():
             other = int(other)
         is_related = isinstance(other, _Expression) and other.scope is self.scope
-        if not (is_related or isinstance(other, int | np.integer)):
+        if not (is_related or isinstance(other, int)):
             return False
         if not is_symbolic(difference := self - other):
             return bool(difference == 0)
@@ -122,7 +123,8 @@ def _caller() -> FrameType:
 
 
 def _is_array(other: object) -> bool:
-    return isinstance(other, np.ndarray | jax.Array | jax.core.Tracer)
+    is_numpy_s = isinstance(other, np.ndarray) and other.ndim > 0
+    return is_numpy_s or isinstance(other, jax.Array | jax.core.Tracer)
 
 
 def _refuse_user(caller: FrameType, use: str) -> None:

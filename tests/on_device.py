@@ -24,6 +24,7 @@ FILES = [
     "tests/backend_xla/test_offloading.py",
     "tests/passes/outline/test_random_repeats.py",
     "tests/passes/test_softmax.py",
+    "tests/passes/masking/test_attention.py",
     "tests/system/test_mixed_programs.py",
     "tests/system/test_random_programs.py",
     "tests/ad/test_rules.py",

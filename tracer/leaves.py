@@ -93,3 +93,19 @@ class Template:
         for i, value in zip(self.holes, values, strict=True):
             leaves[i] = value
         return self.structure.unflatten(leaves)
+
+
+def static_fields(structure: PyTreeDef) -> list[Any]:
+    """The objects in the static parts of a pytree, and of its NNX modules."""
+    found = {}
+    pending: list[Any] = [structure]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, PyTreeDef):
+            kind, static = value.node_data() or (None, ())
+            pending += [*value.children(), tuple(static) if kind is dict else static]
+        elif isinstance(value, tuple):
+            pending += value
+        else:
+            found[id(value)] = value
+    return list(found.values())

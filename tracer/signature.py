@@ -149,21 +149,6 @@ class Arguments:
         static = tuple(x for x, hole in zip(self.described, self.holes or ()) if not hole)
         return self.structure, tuple((x.shape, x.dtype) for x in self.types), static
 
-    def static_fields(self) -> list[Any]:
-        """The objects in the static parts of the arguments' pytrees and NNX modules."""
-        found = {}
-        pending: list[Any] = [self.structure]
-        while pending:
-            value = pending.pop()
-            if isinstance(value, PyTreeDef):
-                kind, static = value.node_data() or (None, ())
-                pending += [*value.children(), tuple(static) if kind is dict else static]
-            elif isinstance(value, tuple):
-                pending += value
-            else:
-                found[id(value)] = value
-        return list(found.values())
-
     def template(self, stand_ins: dict[Parameter, Parameter]) -> Template:
         """`(args, kwargs)`, with holes for `arrays`."""
 

@@ -21,6 +21,7 @@ from anfgrad.ir.source import here
 from anfgrad.report import Report
 from anfgrad.report.varying import Varying
 from anfgrad.runtime.buckets import Masking
+from anfgrad.runtime.debugging import is_debugging
 from anfgrad.runtime.mesh_arguments import process_count
 from anfgrad.tracer.capture import last_users_line
 from anfgrad.tracer.functions import name_of
@@ -82,10 +83,8 @@ class PaddedFunction(CompiledFunction):
     def _masked_or_exact(
         self, method: Callable[..., T], call: Call
     ) -> tuple[T, UnmaskableError | None]:
-        """Padding spares nothing where nothing is compiled, as within another trace."""
-        is_compiled = not (is_tracing() or self.options.is_interpreted)
         refusal = None
-        if self._padder.pads and is_compiled and not jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+        if self._padder.pads and self._is_worth_padding():
             (args, kwargs), lengths = self._padder.pad(*call)
             try:
                 if all(lengths):
@@ -96,6 +95,11 @@ class PaddedFunction(CompiledFunction):
         if refusal:
             self._log_once(refusal, "is compiled for the exact shapes of such calls")
         return result, refusal
+
+    def _is_worth_padding(self) -> bool:
+        """Not where nothing is compiled, nor where a search for NaNs would find the padding's."""
+        is_eager = self.options.is_interpreted or jax.config.jax_disable_jit  # type: ignore[attr-defined]
+        return not (is_eager or is_tracing() or is_debugging())
 
     def _log_once(self, refusal: UnmaskableError, what: str) -> None:
         if (what, refusal.where) not in self._logged:

@@ -29,6 +29,7 @@ from anfgrad.tracer.control_flow.runtime import converter
 from anfgrad.tracer.functions import name_of
 from anfgrad.tracer.guards import reads
 from anfgrad.tracer.guards.guard import Guard, is_plain
+from anfgrad.tracer.leaves import static_fields
 from anfgrad.tracer.nnx.calls import with_owner
 from anfgrad.tracer.objects import may_become_unequal
 from anfgrad.tracer.signature import Arguments
@@ -207,7 +208,7 @@ class Traces:
         self, arguments: Arguments, specialise: Callable[[], Specialisation], stale: list[Trace]
     ) -> Trace:
         arguments.check_hashable(self.fn)
-        signature, fields = reasons.Signature(arguments), arguments.static_fields()
+        signature, fields = reasons.Signature(arguments), static_fields(arguments.structure)
         changes = []
         if (
             self._cache and self._logs and not is_tracing()

@@ -12,8 +12,11 @@ from anfgrad.ir.graph import selected
 from anfgrad.ir.lengths import Bucket, Lengths, UnmaskableError, symbolic_axes, value_of
 from anfgrad.ir.types import TOKEN, Type
 from anfgrad.passes.masking import Mask, mask
+from anfgrad.passes.masking.symbols import holds_symbols
 from anfgrad.report.varying import Axis, Varying
 from anfgrad.runtime.resizing import resized
+from anfgrad.tracer.leaves import static_fields
+from anfgrad.tracer.objects import instance_fields
 from anfgrad.tracer.signature import Arguments
 
 T = TypeVar("T")
@@ -23,7 +26,7 @@ class Masking:
     def __init__(
         self, symbols: Lengths, bucket: Bucket, is_length: Sequence[bool], names: Sequence[str]
     ) -> None:
-        """The lengths are those of a call's arrays that `is_length` flags, and `names` are theirs."""
+        """`is_length` flags the lengths among a call's arrays. `names` are their axes'."""
         self._symbols, self._bucket, self._names = symbols, bucket, names
         self._is_length, self._positions = is_length, selected(range(len(is_length)), is_length)
         self._masks: list[Mask] = []
@@ -33,6 +36,9 @@ class Masking:
     @fewer_full_collections()
     def apply(self, closed: Closed) -> tuple[Closed, Stage]:
         start = time.perf_counter()
+        static = [*static_fields(closed.result.structure), *closed.result.leaves]
+        if holds_symbols([[x, *instance_fields(x).values()] for x in static]):
+            raise UnmaskableError("a static part of the result holds a length that varies.")
         graph, self._masks = mask(closed.graph, self._bucket)
         count, first = len(self._positions), len(closed.touched) + self._positions[0]
         lengths, rest = graph.params[:count], graph.params[count:]

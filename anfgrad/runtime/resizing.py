@@ -77,7 +77,7 @@ def resized(array: Any, axis: int, size: int) -> Any:
 
 
 def _stays_on_device(array: Any) -> bool:
-    """There every new length compiles a small kernel. But the host would wait for an accelerator."""
+    """There each new length compiles a small kernel, but the host need not wait for a card."""
     if isinstance(array, jax.core.Tracer) or not isinstance(array, jax.Array):
         return isinstance(array, jax.core.Tracer)
     first, *others = array.devices()

@@ -124,6 +124,9 @@ class _Writer:
                 self._builder.replace(node.outputs, self._node(node, attentions.get(i)))
             except CompileError as error:
                 raise UnmaskableError(error.cause, error.where or where(node.source)) from None
+            except (TypeError, ValueError, OverflowError) as error:  # JAX refused our array code.
+                cause = f"`{node.op.name}` cannot be masked ({error})."
+                raise UnmaskableError(cause, where(node.source)) from None
         return [self._read(y, None) for y in self._old.outputs]
 
     def finish(self, outputs: Sequence[Atom]) -> Graph:
@@ -199,8 +202,8 @@ class _Writer:
         types = types_of(node.inputs), types_of(node.outputs)
         graph, _ = self._masker.equation(Equation(op, *types, tuple(layouts), result, flags, False))
         outputs = self._builder.inline(graph, [*self._lengths, *inputs], node.source)
-        self._masker.masks += [Mask("attention", node.source)] * within.is_last
-        if within.is_last and any(flags):
+        self._masker.masks += [Mask("attention", node.source)] * within.is_result
+        if within.is_result and any(flags):
             return [self.array_code(_zeroed, outputs, node.source, result)]
         return outputs
 

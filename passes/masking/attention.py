@@ -34,7 +34,7 @@ class Within(NamedTuple):
     """A node of an attention. It takes no masks but these."""
 
     fills: dict[int, int | Keys]  # By operand.
-    is_last: bool
+    is_result: bool  # Whether it gives the output, or a gradient.
 
 
 def masked_operand(padding: Padding, x: Array, layout: Layout, fill: int | Keys) -> Array:
@@ -88,6 +88,7 @@ def _nodes(graph: Graph, bucket: Bucket, matcher: Matcher) -> Iterator[tuple[int
         if inside.isdisjoint(node.outputs):
             continue
         role, fills = roles.get(node.outputs[0]), dict[int, int | Keys]()
+        is_gradient = any(node is each for each in products)
         for j, (x, own) in enumerate(zip(node.inputs, symbolic.inputs, strict=True)):
             if roles.get(x) is Role.SCORE and role is not Role.SCORE:
                 axes = [layouts.leaves(axis) for axis in matcher.layout[x]]
@@ -96,13 +97,13 @@ def _nodes(graph: Graph, bucket: Bucket, matcher: Matcher) -> Iterator[tuple[int
                 has_varying_keys |= is_symbolic(own.type.shape[keys.axis])
             elif x not in inside and is_float(x) and matcher.origins.constant(x) is None:
                 fills[j] = int(node.op.name != "dot_general")
-            elif x in inside and x not in roles and any(node is each for each in products):
+            elif x in inside and x not in roles and is_gradient:
                 fills[j] = 0  # The scores' cotangent must show the same masks as the scores do.
             _require(not (role is Role.TOTAL and roles.get(x) is Role.SCALED))
         if node.op.name == "reshape":
             old, new = (plain(x.type.shape) for x in (*symbolic.inputs, *symbolic.outputs))
             _require(not moves_entries(bucket, old, new))
-        yield i, Within(fills, node is match.last)
+        yield i, Within(fills, is_gradient or node is match.last)
     _require(has_varying_keys)
 
 

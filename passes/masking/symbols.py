@@ -1,4 +1,4 @@
-"""Finds whether a node depends on a length that varies, so that one which does not is left alone."""
+"""Finds whether a node depends on a length that varies. One that does not is left alone."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -33,16 +33,18 @@ class Symbols:
 
 
 def in_types(types: Iterable[Any]) -> bool:
-    return any(_holds(getattr(type, "shape", ())) for type in types)
+    return any(holds_symbols(getattr(type, "shape", ())) for type in types)
 
 
 def in_params(params: Mapping[str, Any]) -> bool:
-    return _holds(list(params.values())) or any(map(_in_program, jax_compat.programs_in(params)))
+    return holds_symbols(list(params.values())) or any(
+        map(_in_program, jax_compat.programs_in(params))
+    )
 
 
 def _in_program(program: Jaxpr) -> bool:
     return any(in_types(y.aval for y in x.outvars) or in_params(x.params) for x in program.eqns)
 
 
-def _holds(value: object) -> bool:
-    return any(map(_holds, value)) if isinstance(value, tuple | list) else is_symbolic(value)
+def holds_symbols(value: object) -> bool:
+    return any(map(holds_symbols, value)) if isinstance(value, tuple | list) else is_symbolic(value)

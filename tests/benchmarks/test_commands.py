@@ -26,6 +26,7 @@ from benchmarks import (
     sink,
     state,
     steps,
+    varying,
 )
 from benchmarks.command import Case, markdown, same_loss
 from benchmarks.measure import MIB, Measurement, fresh_process
@@ -59,6 +60,7 @@ def no_processes(monkeypatch):
     here = nullcontext(SimpleNamespace(submit=at_once))
     monkeypatch.setattr(measure, "fresh_process", lambda: here)
     monkeypatch.setattr(depth, "in_fresh_process", lambda fn, *args, deadline=None: fn(*args))
+    monkeypatch.setattr(varying, "in_fresh_process", lambda fn, *args: fn(*args))
     monkeypatch.setattr(measure, "SAMPLE_SECONDS", 1e-9)
     # Measuring would leave this process's allocator slow.
     monkeypatch.setattr(JaxTrainer, "peak_bytes", lambda self: self.input_bytes + MIB)
@@ -322,6 +324,15 @@ def test_the_memory_of_a_loop_s_gradient_is_flat_and_would_be_seen_to_grow():
         assert is_flat()
         worker.submit(exec, EVERY_TRIP_KEPT, {}).result()
         assert not is_flat()
+
+
+def test_varying_lengths_train_as_under_jit_from_fewer_compilations(run):
+    sizes = "--set size=16 --set layers=1 --set width=16 --set vocab=32 --set hidden=16"
+    found = run(varying, f"--models graph_net --batches 3 --rounds 1 {sizes}")
+    ours, jit = found["run"]
+    assert ours["compilations"] == 1 < jit["compilations"]
+    assert ours["last loss"] == pytest.approx(jit["last loss"], rel=1e-2)
+    assert found["steps"][0]["time / best by hand"] > 0
 
 
 def test_sink_trains_like_the_handwritten_scan(run):

@@ -3,6 +3,7 @@
 import logging
 import pickle
 import re
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -133,6 +134,41 @@ def test_what_cannot_be_masked_takes_exact_shapes_and_is_logged_once(fn, caplog)
     line = f"test_padded.py:{fn.__code__.co_firstlineno + 1}"
     assert line in record.getMessage() and "exact shapes" in record.getMessage()
     assert re.search(f"exact shapes\n.*{line}", str(step.explain(floats(6))))
+
+
+def test_a_length_that_would_overflow_or_leak_takes_exact_shapes():
+    scaled = ag.compile(lambda x: x * (x.shape[0] * 10**9 / 7), pad=ROWS)
+    varying.check(scaled, lambda x: x * (5e9 / 7), floats(5))
+    named = ag.compile(lambda x: SimpleNamespace(shape=x.shape), pad=ROWS)
+    assert repr(named(floats(5)).shape) == "(5,)"
+
+
+def test_a_search_for_nans_is_not_led_to_the_padding():
+    def f(w, x):
+        return jnp.log(x @ w).sum()
+
+    args = np.ones(2, np.float32), np.ones((3, 2), np.float32)
+    with jax.debug_nans():
+        varying.check(ag.compile(ag.grad(f), pad=ROWS), jax.grad(f), *args)
+    varying.check(ag.compile(ag.grad(f), pad=ROWS, find_nans=True), jax.grad(f), *args)
+
+
+def test_marks_static_arguments_and_donation():
+    def loss(system, w, x, depth):
+        block = lambda x: jnp.tanh(x @ w) - x.mean(0)
+        for mark in [ag.cell, ag.recompute, ag.no_recompute][:depth]:
+            x = (mark(block) if system is ag else block)(x)
+        return (x**2).sum()
+
+    def step(w, x, depth, system=ag):
+        return w - system.grad(loss, 1)(system, w, x, depth), x + 1
+
+    compiled = ag.compile(step, pad=ROWS, static_argnames="depth", donate_argnums=(0, 1))
+    for rows, depth in [(5, 3), (8, 3), (5, 1)]:
+        w, x = floats(2, 2), floats(rows, 2)
+        found = compiled(given := jnp.asarray(w.copy()), jnp.asarray(x.copy()), depth)
+        varying.assert_same(found, step(w, x, depth, jax))
+        assert given.is_deleted() and varying.is_masked(compiled, w, x, depth)
 
 
 def test_a_branch_that_a_bucket_settles_is_traced_for_that_bucket(caplog):

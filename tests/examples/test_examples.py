@@ -17,6 +17,7 @@ sys.path.append(str(Path(__file__).parents[2] / "examples"))  # As for a script 
 
 import demo
 import finetune_gpt2
+import paragraphs
 import training
 from gpt import GPT
 
@@ -187,3 +188,21 @@ def test_finetuning_refuses_a_broken_folder(finetune_options, model_folder, file
     if content is not None:
         (model_folder / file).write_text(content)
     assert cause in refusal(finetune_gpt2.main, *finetune_options)
+
+
+def test_paragraphs_of_any_length_share_a_few_programs(monkeypatch, capsys, caplog):
+    monkeypatch.setattr(
+        paragraphs, "MODEL", GPT(vocab=256, length=512, width=16, layers=1, heads=2)
+    )
+    monkeypatch.setattr(paragraphs, "SIZES", [64, 128])
+    paragraphs.main(["--steps", "40"])
+    output = capsys.readouterr().out
+    before, after = held_out_losses(output)
+    programs, lengths = map(int, re.search(r"(\d+) programs served (\d+)", output).groups())
+    assert after < before - 0.2 and programs == 2 and lengths > 10
+    assert "exact shapes" not in caplog.text
+
+
+def test_one_paragraph_is_too_few(tmp_path):
+    (file := tmp_path / "short.txt").write_text("One line.\r\nAnd another.\r\n")
+    assert "two paragraphs" in refusal(paragraphs.main, "--text", file)

@@ -194,23 +194,25 @@ _SHORTEST, _LONGEST = 5, 64
 class Program(NamedTuple):
     operations: list[str]
     order: int  # Of its derivative.
-    by_jax: bool  # Whether `jax.grad` takes it.
+    by_jax: int  # How many of its derivatives `jax.grad` takes, from the innermost.
     shapes: list[tuple[int, int]]
     batch_varies: bool = False
     budget: str | None = None
 
-    def step(self, system):
+    def step(self, by_jax):
+        inner, outer = (jax if by_jax >= level else ag for level in (1, self.order))
+
         def loss(weights, x):
             for name, w in zip(self.operations, weights, strict=True):
                 x = (OPERATIONS | UNMASKABLE)[name](x, w)
             return (jnp.sin(x) * (1 + jnp.arange(x.shape[1]) % 3)[:, None]).mean(), x
 
         def penalised(weights, x):
-            gradients, y = system.grad(loss, (0, 1), has_aux=True)(weights, x)
+            gradients, y = inner.grad(loss, (0, 1), has_aux=True)(weights, x)
             return sum((jnp.sin(g + 1) ** 2).sum() for g in jax.tree.leaves(gradients)), y
 
         last = penalised if self.order == 2 else loss
-        gradient = system.value_and_grad(last, (0, 1), has_aux=True) if self.order else loss
+        gradient = outer.value_and_grad(last, (0, 1), has_aux=True) if self.order else loss
         return lambda weights, x: gradient(weights, x)
 
     def arguments(self, shape):
@@ -233,14 +235,14 @@ def random_program(seed):
         if not _SHORTEST <= (x := y).shape[1] <= _LONGEST:
             break
     budget = "min" if rng.random() < 0.05 else None
-    return Program(operations, order, rng.random() < 0.3, shapes, batch_varies, budget)
+    return Program(operations, order, rng.choice([0, 0, 0, 1, order]), shapes, batch_varies, budget)
 
 
 def check(program, calls=1):
     """Raises if it differs from unpadded JAX. Gives whether it was masked, or took exact shapes."""
     pads = [ag.Pad({"x": axis}, mask=None) for axis in range(1 - program.batch_varies, 2)]
-    step = program.step(jax if program.by_jax else ag)
-    step, reference = ag.compile(step, pad=pads, memory_budget=program.budget), program.step(jax)
+    step = program.step(program.by_jax)
+    step, reference = ag.compile(step, pad=pads, memory_budget=program.budget), program.step(2)
     for shape in program.shapes[:calls]:
         args = program.arguments(shape)
         varying.check(step, jax.jit(reference), *args, tolerance=10.0 ** (program.order - 4))

@@ -34,9 +34,9 @@ def _print(*values: Any, **options: Any) -> None:
 def _extreme(builtin: Callable, beats: Callable, *values: Any, **options: Any) -> Any:
     """min or max. The first of equal values wins, with the whole gradient."""
     items = values[0] if len(values) == 1 and isinstance(values[0], list | tuple) else values
-    if not options and len(items) > 1 and any(map(is_symbolic, items)):
-        if all(is_symbolic(item) or type(item) is int for item in items):
-            return functools.reduce(core.min_dim if builtin is min else core.max_dim, items)
+    are_lengths = len(items) > 1 and all(is_symbolic(x) or type(x) is int for x in items)
+    if are_lengths and not options and any(map(is_symbolic, items)):
+        return functools.reduce(core.min_dim if builtin is min else core.max_dim, items)
     if options or len(items) < 2 or not any(isinstance(item, Tracer) for item in items):
         return builtin(*values, **options)
 

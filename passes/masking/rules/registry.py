@@ -10,7 +10,7 @@ from anfgrad.ir import ops
 from anfgrad.ir.analysis.axis_flow import AxisFlow, Kind, axis_flows, lengths
 from anfgrad.ir.families import ELEMENTWISE
 from anfgrad.ir.graph import Node, fresh
-from anfgrad.ir.lengths import is_symbolic, symbolic_axes
+from anfgrad.ir.lengths import UnmaskableError, is_symbolic, symbolic_axes
 from anfgrad.ir.types import Type, is_array
 from anfgrad.passes.masking.site import Site
 
@@ -98,6 +98,8 @@ def check_covered(site: Site, flows: Sequence[AxisFlow], *handled: Iterable[int]
 
 @rule("dim_as_value")
 def _length(site: Site, *, dim: Any) -> Array:
+    if max(map(abs, site.bucket.bounds(dim))) >= 2**31:
+        raise UnmaskableError("a number that is made from a length may outgrow 32 bits.")
     return jnp.asarray(site.length(dim)).astype(site.equation.outputs[0].dtype)
 
 

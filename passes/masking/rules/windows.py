@@ -19,7 +19,7 @@ def _dilated(size: int, dilation: int) -> int:
 def _aligned(
     site: Site, x: Array, axis: int, low: Dimension, dilation: int, span: int, fill: Any
 ) -> tuple[Array, tuple[int, int], int]:
-    """The image, its padding and its dilation, for windows that cover `span` entries from `-low`."""
+    """The image, its padding and its dilation, for windows over `span` entries from `-low`."""
     least, most = site.bucket.bounds(low)
     if least == most:
         return x, (least, max(span - least - _dilated(x.shape[axis], dilation), 0)), dilation

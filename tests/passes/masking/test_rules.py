@@ -22,7 +22,7 @@ def floats(*shape):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_values_and_gradients(name):
-    program = Program(["dense", name], 1, False, [(3, 11), (4, 16)], batch_varies=True)
+    program = Program(["dense", name], 1, 0, [(3, 11), (4, 16)], batch_varies=True)
     assert varying_programs.check(program, calls=2) == {"masking"}
 
 
@@ -31,6 +31,13 @@ def test_values_and_gradients(name):
 )
 def test_random_programs(seed):
     assert varying_programs.check(random_program(seed))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("by_jax", range(3))
+@pytest.mark.parametrize("name", ["window", "custom rule", "recurrent", "flat"])
+def test_second_derivatives(name, by_jax):
+    assert varying_programs.check(Program(["dense", name], 2, by_jax, [(3, 11)])) == {"masking"}
 
 
 def test_the_poison_reaches_a_function_that_forgets_its_mask():

@@ -67,15 +67,19 @@ def time_steps(name: str, sizes: dict[str, int], rounds: int) -> Row:
 def whole_run(variant: str, batches: int, sizes: dict[str, int]) -> Row:
     longest = sizes.get("size", LONGEST)
     model = llama(**{name: n for name, n in sizes.items() if name != "size"})
-    rng, step, state = np.random.default_rng(0), compiled(model, variant), model.state
+    rng, shared, state = np.random.default_rng(0), compiled(model, variant), model.state
     lengths = rng.integers(min(SHORTEST, longest // 2), longest + 1, batches).tolist()
     # Each compilation after the first logs its reason.
     log, logger = BufferingHandler(batches + 1), logging.getLogger("anfgrad")
     logger.addHandler(log)
     logger.setLevel(logging.INFO)
     data, start = [model.batch(rng, length) for length in lengths], time.perf_counter()
-    for tokens in data:
-        state, loss = step(state, tokens)
+    steps = {n: compiled(model, JIT) if variant == JIT else shared for n in lengths}
+    for i, (length, tokens) in enumerate(zip(lengths, data, strict=True)):
+        state, loss = steps[length](state, tokens)
+        # With an executable for every length, Linux runs out of memory maps and the process dies.
+        if variant == JIT and length not in lengths[i + 1 :]:
+            steps.pop(length).clear_cache()
     row = {"variant": variant, "last loss": float(loss), "seconds": time.perf_counter() - start}
     logger.removeHandler(log)
     logger.setLevel(logging.NOTSET)

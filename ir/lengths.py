@@ -6,10 +6,12 @@ every call to check. This leans on how JAX's class is built, as `tests/ir/test_l
 """
 
 import functools
+import itertools
 import math
 import operator
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from traceback import walk_stack
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, TypeAlias
 
@@ -19,13 +21,15 @@ import numpy as np
 from jax import export
 
 from anfgrad.ir.errors import CompileError
+from anfgrad.ir.jax_compat import with_weakness
 from anfgrad.ir.source import here, is_users_frame
 from anfgrad.ir.types import Type
 
 Dimension: TypeAlias = Any  # An int or a `Length`.
 
 _Expression: Any = type(export.symbolic_shape("n")[0])
-_ARITHMETIC = ("add", "sub", "mul", "floordiv", "mod", "divmod")
+# JAX's functions whose result depends on whether two lengths are equal.
+_ACT_ON_EQUALITY = ("array_equal", "_resize", "cov")
 _MOST_COMBINATIONS = 2**24
 
 
@@ -34,6 +38,10 @@ class UnmaskableError(CompileError):
 
     def __init__(self, cause: str, where: str | None = None) -> None:
         super().__init__(cause, "Compile it without `pad=`.", where)
+
+
+class LeakedLengthError(CompileError):
+    """Exact shapes would not help, since the user's object has kept the symbol."""
 
 
 class Range(NamedTuple):
@@ -93,10 +101,6 @@ class Length(_Expression, metaclass=_KnownAsItsBase):
         _refuse_user(_caller(), "text")
         return str(self)
 
-    def __pow__(self, power: Any) -> Any:
-        is_whole = isinstance(power, int) and power >= 0
-        return super().__pow__(power) if is_whole else (1.0 * jnp.asarray(self)) ** power
-
     def __deepcopy__(self, memo: object) -> "Length":
         return self
 
@@ -111,11 +115,18 @@ class Length(_Expression, metaclass=_KnownAsItsBase):
             return False
         if not is_symbolic(difference := self - other):
             return bool(difference == 0)
-        module = caller.f_globals.get("__name__", "")
-        is_ours = module.startswith("anfgrad.") and not module.startswith("anfgrad.tracer.")
-        if not (is_ours or module.startswith("jax.")):
+        if not _allows_for_symbols(caller):
             self.scope.nonzero.setdefault(str(difference), here())
         return False
+
+
+def _allows_for_symbols(caller: FrameType) -> bool:
+    """Whether the code is right for any length, even if two that are equal compare unequal."""
+    module = caller.f_globals.get("__name__", "")
+    if module.startswith("anfgrad."):
+        return not module.startswith("anfgrad.tracer.")
+    names = (frame.f_code.co_qualname for frame, _ in itertools.islice(walk_stack(caller), 2))
+    return module.startswith("jax.") and not any(x.startswith(_ACT_ON_EQUALITY) for x in names)
 
 
 def _caller() -> FrameType:
@@ -140,15 +151,46 @@ def _own(value: Any) -> Any:
     return value
 
 
-def _giving_lengths(method: Callable[..., Any]) -> Callable[..., Any]:
+def _giving_lengths(name: str) -> Callable[..., Any]:
+    method = getattr(_Expression, name)
     return lambda *operands: _own(method(*operands))
 
 
-for _name in (
-    *(f"__{side}{name}__" for name in _ARITHMETIC for side in ("", "r")),
-    *("__neg__", "max", "rmax", "min", "rmin"),
-):
-    setattr(Length, _name, _giving_lengths(getattr(_Expression, _name)))
+def _arithmetic(name: str, is_reflected: bool) -> Callable[..., Any]:
+    method = _giving_lengths(f"__{'r' * is_reflected}{name}__")
+
+    def apply(self: Length, other: Any) -> Any:
+        is_whole = type(other) is int or is_symbolic(other)
+        is_inverse = name == "pow" and type(other) is int and other < 0 and not is_reflected
+        if type(other) is float or (is_whole and name == "truediv") or is_inverse:
+            return as_in_python(
+                getattr(operator, name), *(self, other)[:: -1 if is_reflected else 1]
+            )
+        return method(self, other)
+
+    return apply
+
+
+def _comparison(name: str) -> Callable[..., Any]:
+    method, compare = getattr(_Expression, f"__{name}__"), getattr(operator, name)
+    return lambda n, other: compare(jnp.asarray(n), other) if _is_array(other) else method(n, other)
+
+
+def as_in_python(operation: Callable[..., jax.Array], *operands: Any) -> jax.Array:
+    """A weak float, computed in 64 bits. In 32, `0.6 * 25` would be more than 15."""
+    dtype = jnp.result_type(float)
+    with jax.enable_x64(True):
+        result = operation(*(jnp.asarray(x).astype(np.float64) for x in operands)).astype(dtype)
+    return with_weakness(result, True)
+
+
+for _name in ("__neg__", "__divmod__", "__rdivmod__", "max", "rmax", "min", "rmin"):
+    setattr(Length, _name, _giving_lengths(_name))
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):
+    setattr(Length, f"__{_name}__", _arithmetic(_name, False))
+    setattr(Length, f"__r{_name}__", _arithmetic(_name, True))
+for _name in ("lt", "le", "gt", "ge"):
+    setattr(Length, f"__{_name}__", _comparison(_name))
 
 
 def is_symbolic(dimension: object) -> bool:
@@ -192,7 +234,7 @@ class Bucket:
     def _candidates(self, text: str) -> list[Sequence[int]]:
         """Sums and products only grow. Anything else is tried at every length."""
         grows, names = "-" not in text and "(" not in text, _code(text).co_names
-        each = [
+        each: list[Sequence[int]] = [
             range(least, most + 1) if f"n{i}" in names and not grows else (least, most)
             for i, (least, most) in enumerate(self.ranges)
         ]

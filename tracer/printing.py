@@ -1,7 +1,6 @@
 """Printing of run-time values."""
 
 import builtins
-import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -32,7 +31,7 @@ def print(*values: Any, **options: Any) -> None:
             return
         rest = iter(arrays)
         shown = [next(rest) if traced else x for x, traced in zip(known, is_traced, strict=True)]
-        builtins.print(*build(map(operator.call, kinds, shown)), **options)
+        builtins.print(*build(kind(x) for kind, x in zip(kinds, shown)), **options)
 
     if is_tracing():
         traced = [leaf for leaf in leaves if isinstance(leaf, jax.core.Tracer)]

@@ -16,7 +16,7 @@ from anfgrad.dispatch.specialisation import Specialisation
 from anfgrad.dispatch.traces import CACHED_SIGNATURES, Trace, Traces
 from anfgrad.ir.errors import refuse
 from anfgrad.ir.jax_compat import is_tracing
-from anfgrad.ir.lengths import Bucket, Lengths, Range, UnmaskableError
+from anfgrad.ir.lengths import Bucket, LeakedLengthError, Lengths, Range, UnmaskableError
 from anfgrad.ir.source import here
 from anfgrad.report import Report
 from anfgrad.report.varying import Varying
@@ -24,6 +24,7 @@ from anfgrad.runtime.buckets import Masking
 from anfgrad.runtime.debugging import is_debugging
 from anfgrad.runtime.mesh_arguments import process_count
 from anfgrad.tracer.capture import last_users_line
+from anfgrad.tracer.context import with_symbolic_lengths
 from anfgrad.tracer.functions import name_of
 from anfgrad.tracer.parameter import Parameter
 from anfgrad.tracer.signature import Arguments, ArgumentSet, StaticArgument
@@ -142,7 +143,8 @@ class PaddedFunction(CompiledFunction):
                 self._log_once(refusals[-1], "is traced again for each size")
             served = [(max(own.least, least), size) for own, (least, size) in zip(ranges, bucket)]
             names, flags = padder.names(args, kwargs), arguments.within(_THE_LENGTHS)
-            return found.specialisation.masked(Masking(symbols, Bucket(served), flags, names))
+            masking = Masking(symbols, Bucket(served), flags, names)
+            return found.specialisation.masked(arguments, masking)
         raise refusals[-1]
 
     def _ranges_to_trace(self, bucket: Sequence[tuple[int, int]]) -> Iterator[tuple[Range, ...]]:
@@ -164,8 +166,9 @@ class PaddedFunction(CompiledFunction):
     def _symbolic_trace(self, arguments: Arguments, as_themselves: Aliases) -> Trace:
         specialise = functools.partial(super()._specialise, arguments, as_themselves)
         try:
-            return self._symbolic.find((arguments.key, as_themselves), arguments, specialise)
-        except UnmaskableError:
+            with with_symbolic_lengths():
+                return self._symbolic.find((arguments.key, as_themselves), arguments, specialise)
+        except (UnmaskableError, LeakedLengthError):
             raise
         except Exception as error:  # If it is the user's own, the exact trace raises it again.
             line = last_users_line(error)

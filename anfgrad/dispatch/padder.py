@@ -65,6 +65,11 @@ class Padder:
                 name, axis = twice.pop()
                 refuse(f"two ag.Pads name axis {axis} of `{name}`.", "List it in one of them.")
             taken |= places
+            if not pad.mask and any(tree.is_within_an_object() for tree in trees.values()):
+                refuse(
+                    f"ag.Pad finds its axis within an NNX object of {[*pad.axes]}.",
+                    "Give None for that object, and pass the arrays that vary beside it.",
+                )
             lengths.append(length := _common_length(trees.values(), pad))
             size = self.size_for(pad, length)
             given.update((slot, tree.mapped(resized, size)) for slot, tree in trees.items())
@@ -86,7 +91,7 @@ class Padder:
         """For each axis, where it is found first."""
         each = (self._trees(pad, _given(args, kwargs)).values() for pad in self.pads)
         places = [[place for tree in trees for place in tree.places] for trees in each]
-        return [f"axis {axis} of `{name}`" for (_, axis, name), *_ in places]
+        return [f"axis {own[0][1]} of `{own[0][2]}`" if own else "absent" for own in places]
 
     def cut(self, result: Any, lengths: Sequence[int]) -> Any:
         for pad, length in zip(self.pads, lengths, strict=True):
@@ -130,6 +135,8 @@ def _devices_along(pad: Pad, fn: Callable[..., Any], parallel: Parallel | None) 
 
 def _common_length(trees: Iterable[Axes], pad: Pad) -> int:
     named = {length: name for tree in trees for name, length in tree.lengths()}
+    if not (named or pad.mask):  # The arguments are optional, and this call has none.
+        return 1
     if len(named) != 1:
         found = " and ".join(f"{length} in `{name}`" for length, name in named.items())
         refuse(

@@ -23,9 +23,10 @@ from anfgrad.ir.errors import leaked_tracer, refuse
 from anfgrad.ir.graph import Graph
 from anfgrad.ir.importer import constrain
 from anfgrad.ir.jax_compat import is_tracing
+from anfgrad.ir.lengths import UnmaskableError
 from anfgrad.ir.memory_spaces import on_device
 from anfgrad.ir.settings import settings
-from anfgrad.ir.types import TOKEN, Type
+from anfgrad.ir.types import TOKEN, Type, show
 from anfgrad.passes.parallel.sharding_plan import read_spec
 from anfgrad.report import Report
 from anfgrad.runtime.buckets import Masking
@@ -34,6 +35,7 @@ from anfgrad.runtime.hosting import can_move, with_hosting
 from anfgrad.runtime.mesh_arguments import MeshArguments
 from anfgrad.runtime.mesh_execution import MeshExecution
 from anfgrad.runtime.placing import check_named_meshes, on_target
+from anfgrad.runtime.resizing import divides
 from anfgrad.tracer.functions import name_of
 from anfgrad.tracer.guards import reads
 from anfgrad.tracer.leaves import Template
@@ -97,13 +99,16 @@ class Specialisation:
         # Where the signature settles every placement, for as long as no Parameter moves.
         self._settled: tuple[int, Execution | None] = (0, None)
 
-    def masked(self, masking: Masking) -> "Specialisation":
+    def masked(self, arguments: Arguments, masking: Masking) -> "Specialisation":
         """Of one that was traced with symbolic lengths: the same, for one bucket."""
         twin = copy.copy(self)
         twin._closed, stage = masking.apply(self._closed)
         twin._stages, twin._masking = [*self._stages, stage], masking
         twin._is_donated = masking.among_lengths(self._is_donated, False)
         twin._asked_in = masking.among_lengths(self._asked_in, None)
+        for asked, type in zip(map(self._as_sharding, twin._asked_in), arguments.types):
+            if asked and not divides(asked, type.shape):
+                raise UnmaskableError(f"`in_shardings` does not divide the padded {show(type)}.")
         twin._lock, twin._executions = threading.Lock(), []
         return twin
 
@@ -157,7 +162,7 @@ class Specialisation:
             [*(parameter.name or "Parameter" for parameter in touched), *self._names(arguments)],
             arguments.like_positional(execution.in_shardings(arguments)),
             lambda: execution.compile(None),
-            self._masking and self._masking.summary(arguments),
+            self._masking.summary(arguments) if self._masking else None,
         )
 
     def execution(self, arguments: Arguments) -> Execution:

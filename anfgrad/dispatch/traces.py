@@ -23,7 +23,8 @@ from anfgrad.dispatch.specialisation import Specialisation
 from anfgrad.ir import progress
 from anfgrad.ir.errors import refuse
 from anfgrad.ir.jax_compat import is_tracing
-from anfgrad.ir.source import library_of
+from anfgrad.ir.lengths import LeakedLengthError, Length
+from anfgrad.ir.source import here, library_of
 from anfgrad.tracer.context import converting
 from anfgrad.tracer.control_flow.runtime import converter
 from anfgrad.tracer.functions import name_of
@@ -225,6 +226,13 @@ class Traces:
                 specialisation = specialise()
         if self._logs and not is_tracing():
             reasons.warn_of_leaks(name_of(self.fn), recorded.record.leaks())
+        if kept := recorded.record.leaks(Length):
+            raise LeakedLengthError(
+                f"`{name_of(self.fn)}` stores a length that varies in `{kept[0]}`, which now holds "
+                "a symbol.",
+                "Set it before the call, or pass the length to where it is used.",
+                here(),
+            )
         if guard := recorded.guard():
             _epoch.watch(guard)
         replaced = [trace for trace in stale if trace.is_prepared]

@@ -1,6 +1,7 @@
 """Finds an axis in the arrays of a pytree, and pads it or cuts it."""
 
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -10,12 +11,15 @@ from jax.tree_util import PyTreeDef
 
 from anfgrad.ir.errors import refuse
 from anfgrad.tracer.leaves import broadcast_prefix, is_array, prefix_pairs
+from anfgrad.tracer.nnx.calls import holds_objects
+from anfgrad.tracer.nnx.heap import is_object
 
 
 class Axes:
     """A pytree, and where its arrays have one axis. Scalars and static leaves have none."""
 
     def __init__(self, tree: Any, prefix: Any, name: str) -> None:
+        self._tree = tree
         self._structure: PyTreeDef
         with_paths, self._structure = jax.tree.flatten_with_path(tree)
         self._leaves = [leaf for _, leaf in with_paths]
@@ -30,6 +34,13 @@ class Axes:
                         "Give ag.Pad a tree prefix of axes, with None for this leaf.",
                     )
 
+    def is_within_an_object(self) -> bool:
+        if not holds_objects(self._tree):
+            return False
+        parts = jax.tree.leaves(self._tree, is_object)
+        flags = [is_object(part) for part in parts for _ in jax.tree.leaves(part)]
+        return any(flags[i] for i, *_ in self.places)
+
     def lengths(self) -> list[tuple[str, int]]:
         return [(name, self._leaves[i].shape[axis]) for i, axis, name in self.places]
 
@@ -38,7 +49,16 @@ class Axes:
         leaves = list(self._leaves)
         for i, axis, _ in self.places:
             leaves[i] = change(leaves[i], axis, size)
-        return self._structure.unflatten(leaves)
+        tree = self._structure.unflatten(leaves)
+        if not holds_objects(self._tree):
+            return tree
+        return jax.tree.map(_original, self._tree, tree, is_leaf=is_object)
+
+
+def _original(old: Any, new: Any) -> Any:
+    """An NNX object must stay itself, or what the function writes to it is lost."""
+    is_same = all(map(operator.is_, jax.tree.leaves(old), jax.tree.leaves(new)))
+    return old if is_same else new
 
 
 def _axes_of_leaves(prefix: Any, structure: PyTreeDef, option: str) -> list[tuple[int, ...]]:
@@ -71,9 +91,17 @@ def resized(array: Any, axis: int, size: int) -> Any:
         return jnp.take(array, rows, axis) if length else jnp.zeros_like(array, shape=shape)
     result = np.take(np.asarray(array), rows, axis) if length else np.zeros(shape, array.dtype)
     if isinstance(array, jax.Array):
-        is_on_one = array.committed and len(array.devices()) == 1
-        return jax.device_put(result, array.sharding if is_on_one else None)
+        keeps_place = array.committed and divides(array.sharding, shape)
+        return jax.device_put(result, array.sharding if keeps_place else None)
     return result
+
+
+def divides(sharding: jax.sharding.Sharding, shape: Sequence[int]) -> bool:
+    try:
+        sharding.shard_shape(tuple(shape))
+    except ValueError:
+        return False
+    return True
 
 
 def _stays_on_device(array: Any) -> bool:

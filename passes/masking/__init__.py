@@ -21,6 +21,7 @@ from anfgrad.ir.builder import Builder
 from anfgrad.ir.errors import CompileError
 from anfgrad.ir.graph import Atom, Graph, Node, Op, Var, fresh, types_of
 from anfgrad.ir.importer import apply, trace
+from anfgrad.ir.jax_compat import with_weakness
 from anfgrad.ir.lengths import Bucket, UnmaskableError, is_symbolic, symbolic_axes, value_of
 from anfgrad.ir.settings import for_our_code
 from anfgrad.ir.source import Source, where
@@ -46,9 +47,7 @@ def mask(graph: Graph, bucket: Bucket) -> tuple[Graph, list[Mask]]:
     masker = _Masker(bucket)
     writer = _Writer(masker, graph, (False,) * len(graph.params), 0)
     results = [
-        writer.array_code(_zeroed, [y], None, plain(old.type.shape))
-        if is_differentiable(y.type) and symbolic_axes(old.type.shape)
-        else y
+        y if y.type is TOKEN else writer.as_result(y, old.type)
         for y, old in zip(writer.write(), graph.outputs, strict=True)
     ]
     return writer.finish(results), masker.masks
@@ -84,7 +83,7 @@ class _Masker:
             return [results] if isinstance(results, Array) else results
 
         types = [self.bucket.type(type) for type in equation.inputs if type is not TOKEN]
-        with for_our_code(*types, op):
+        with for_our_code(*types, *equation.outputs, op):
             graph = trace(run, [*self.lengths, *types])
         shapes = [self.bucket.shape(type.shape) for type in equation.outputs]
         if [type.shape for type in graph.output_types] != shapes:
@@ -132,7 +131,14 @@ class _Writer:
     def finish(self, outputs: Sequence[Atom]) -> Graph:
         return self._builder.finish((*self._lengths, *self._params), outputs, self._old.name)
 
-    def array_code(
+    def as_result(self, y: Atom, type: Type) -> Atom:
+        if is_differentiable(type) and symbolic_axes(type.shape):
+            y = self._array_code(_zeroed, [y], None, plain(type.shape))
+        if y.type.weak_type == type.weak_type:
+            return y
+        return apply(self._builder, with_weakness, [y], None, type.weak_type)
+
+    def _array_code(
         self, fn: Callable[..., Array], args: Sequence[Atom], source: Source, *static: Any
     ) -> Atom:
         """Emit `fn(padding, *args, *static)`."""
@@ -149,7 +155,7 @@ class _Writer:
             return value
         if (key := (x, wanted)) not in self._versions:
             is_active = x in self._active
-            self._versions[key] = self.array_code(
+            self._versions[key] = self._array_code(
                 reshaped, [value], source, held, wanted, is_active
             )
         return self._versions[key]
@@ -170,7 +176,7 @@ class _Writer:
             op, inputs = self._with_lengths(node, flags), [*index, *self._lengths, *operands]
         if isinstance(node.op, ops.Scan) and is_symbolic(node.op.length):
             self._masker.masks.append(Mask("scan", node.source))
-            inputs.append(self.array_code(_real_trips, [], node.source, node.op.length))
+            inputs.append(self._array_code(_real_trips, [], node.source, node.op.length))
         types = map(self._bucket.type, types_of(node.outputs))
         return self._builder.emit(op, inputs, types, node.source)
 
@@ -196,7 +202,9 @@ class _Writer:
         *layouts, result = (plain(x.type.shape) for x in (*node.inputs, *node.outputs))
         for i, fill in within.fills.items():
             if (key := (inputs[i], "masked", fill)) not in self._versions:
-                masked = self.array_code(masked_operand, [inputs[i]], node.source, layouts[i], fill)
+                masked = self._array_code(
+                    masked_operand, [inputs[i]], node.source, layouts[i], fill
+                )
                 self._versions[key] = masked
             inputs[i] = self._versions[key]
         types = types_of(node.inputs), types_of(node.outputs)
@@ -204,7 +212,7 @@ class _Writer:
         outputs = self._builder.inline(graph, [*self._lengths, *inputs], node.source)
         self._masker.masks += [Mask("attention", node.source)] * within.is_result
         if within.is_result and any(flags):
-            return [self.array_code(_zeroed, outputs, node.source, result)]
+            return [self._array_code(_zeroed, outputs, node.source, result)]
         return outputs
 
     def _custom(self, node: Node, op: ops.Custom, flags: Flags) -> Graph:

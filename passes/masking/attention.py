@@ -53,7 +53,7 @@ def attention_nodes(graph: Graph, bucket: Bucket) -> dict[int, Within]:
     for i, node in enumerate(sized.nodes):
         for atom in node.inputs:
             readers[atom].append(i)
-    origins, found = Origins(sized, {}), {}
+    origins, found = Origins(sized, {}), dict[int, Within]()
     for product in first_products(sized, origins, readers):
         try:
             found |= dict(_nodes(graph, bucket, Matcher(sized, origins, readers, product)))

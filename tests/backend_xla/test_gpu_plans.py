@@ -106,6 +106,16 @@ def test_a_step_that_prints_is_explained():
     assert "on one h100" in str(ag.compile(step, target="h100").explain(jnp.ones(4)))
 
 
+def test_a_length_that_varies_is_masked_within_a_budget():
+    def loss(weights, x):
+        return stack(weights, x - x.mean(0)) / len(x)
+
+    pad = ag.Pad({"x": 0}, mask=None)
+    step = ag.compile(ag.grad(loss), pad=pad, target="h100", memory_budget="512MiB")
+    report = step.explain(WEIGHTS, shape(50_000, 512))
+    assert report.varying.axes[0].size == 2**16 and report.peak_bytes <= 2**29
+
+
 def test_a_mesh_of_absent_gpus_shares_the_memory():
     def step(weights, x):
         loss, grads = ag.value_and_grad(stack)(weights, x)

@@ -122,9 +122,96 @@ def draws_otherwise(x):
     return x + jax.random.normal(jax.random.key(0, impl="rbg"), x.shape)
 
 
+def compares_arrays(x):
+    return jnp.array_equal(0 * x, jnp.zeros(6))
+
+
+def asks_its_type(x):
+    return x * (2 if type(x.shape[0]) is int else 3)
+
+
+def test_an_error_that_only_a_symbol_raises_is_not_swallowed():
+    def pairs(x):
+        try:
+            return x.reshape(-1, 2).sum(0)
+        except TypeError:
+            return x.sum()
+        except ValueError:
+            return x.max()
+
+    varying.check(ag.compile(pairs, pad=ROWS), pairs, floats(6))
+
+
+def test_a_fraction_of_a_length_rounds_as_python_s_does():
+    def counts(x):
+        n = len(x)
+        return jnp.ceil(n / 7), (jnp.arange(n) < 0.6 * n).sum(), jnp.floor(n * 0.7), 7 / n
+
+    step = ag.compile(counts, pad=ag.Pad({"x": 0}, 64, mask=None), max_compilations=1)
+    for n in (10, 21, 25, 30, 49):
+        found = step(floats(n))
+        varying.assert_same(found, jax.jit(counts)(floats(n)), tolerance=1e-7)
+        assert found[3].weak_type
+
+
+def test_a_length_that_is_stored_outside_is_refused():
+    model = SimpleNamespace(first=None)
+
+    def f(x):
+        if model.first is None:
+            model.first = x.shape[0]
+        return x.sum() / model.first
+
+    with pytest.raises(ag.CompileError, match="stores a length that varies in `model.first`"):
+        ag.compile(f, pad=ROWS)(floats(3))
+
+
+@pytest.mark.parametrize("mask", [None, "mask"])
+def test_an_nnx_object_beside_the_padded_arrays_is_updated(mask):
+    def count(batch, mask=None):
+        batch["steps"][...] += 1
+
+    step = ag.compile(count, pad=ag.Pad({"batch": 0}, 8, mask=mask))
+    steps = nnx.Variable(jnp.zeros((), int))
+    for rows in (3, 8):
+        step({"x": floats(rows), "steps": steps})
+    assert steps[...] == 2
+
+
+def test_an_optional_argument_and_an_axis_within_an_object():
+    step = ag.compile(lambda w, x=None: w if x is None else w * x[...].mean(), pad=ROWS)
+    assert (step(2.0), step(2.0, np.full(3, 4.0))) == (2, 8)
+    with pytest.raises(ag.CompileError, match="within an NNX object"):
+        step(2.0, nnx.Variable(jnp.ones(3)))
+
+
+@pytest.mark.parametrize(("axis", "sizes"), [(1, 8), (0, [6, 10])])
+def test_shardings_are_kept(axis, sizes):
+    rows, pad = (
+        jax.NamedSharding(meshes.mesh_of(4), jax.P("a")),
+        ag.Pad({"x": axis}, sizes, mask=None),
+    )
+    step = ag.compile(lambda x: x - x.mean(), pad=pad, in_shardings=rows, out_shardings=rows)
+    found = step(x := floats(4, 5))
+    varying.assert_same(found, x - x.mean())
+    assert found.sharding == rows
+
+
 @pytest.mark.parametrize(
     "fn",
-    [branches, is_six, is_odd, looks_up, writes, loops, transforms, calls_back, draws_otherwise],
+    [
+        compares_arrays,
+        asks_its_type,
+        branches,
+        is_six,
+        is_odd,
+        looks_up,
+        writes,
+        loops,
+        transforms,
+        calls_back,
+        draws_otherwise,
+    ],
 )
 def test_what_cannot_be_masked_takes_exact_shapes_and_is_logged_once(fn, caplog):
     step = ag.compile(fn, pad=ROWS)

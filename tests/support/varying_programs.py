@@ -63,6 +63,10 @@ def _positions(x):
     return jnp.arange(x.shape[1]) * 7 % (x.shape[1] + 4) - 2
 
 
+def _without_ties(x):
+    return x + jnp.arange(x.shape[1])[:, None] / 100
+
+
 def _segments(x, w, combine=jax.ops.segment_sum):
     ids = (jnp.arange(x.shape[1]) * 5 % 7) % 3
     totals = combine(x.swapaxes(0, 1), ids, 3)
@@ -101,7 +105,7 @@ OPERATIONS = {
     "batch norm": lambda x, w: (x - x.mean((0, 1))) * lax.rsqrt(x.var((0, 1)) + 0.1) * w[0],
     "extremes": lambda x, w: x - x.max(1, keepdims=True) * x.min((0, 1)),
     "product": lambda x, w: x + (1 + jnp.tanh(x) / 8).prod(1, keepdims=True),
-    "argmax": lambda x, w: x * (x.argmax(1) - x.argmin(1))[:, None] / 8,
+    "argmax": lambda x, w: x * ((y := _without_ties(x)).argmax(1) - y.argmin(1))[:, None] / 8,
     "any": lambda x, w: x * (1.0 + (x > 1).any(1) + (x > -2).all(1))[:, None],
     "softmax": lambda x, w: 3 * jax.nn.softmax(x @ w, axis=1),
     "logsumexp": lambda x, w: x - jax.nn.logsumexp(x, 1, keepdims=True),
@@ -136,7 +140,7 @@ OPERATIONS = {
     "running sum": lambda x, w: jnp.tanh(x.cumsum(1) + lax.cumsum(x, 1, reverse=True)),
     "running maximum": lambda x, w: lax.cummax(x, 1) - lax.cummin(x, 1, reverse=True),
     "running product": lambda x, w: lax.cumprod(1 + jnp.tanh(x) / 8, 1, reverse=True),
-    "sort": lambda x, w: jnp.sort(x + jnp.arange(x.shape[1])[:, None] / 100, 1),
+    "sort": lambda x, w: jnp.sort(_without_ties(x), 1),
     "top": lambda x, w: x + lax.top_k(x.sum(-1) + _positions(x) / 100, 2)[0].sum(1)[:, None, None],
     "gather": lambda x, w: x[:, _positions(x)],
     "take": lambda x, w: jnp.take(x, _positions(x), 1, fill_value=0.5),
@@ -186,8 +190,8 @@ UNMASKABLE = {
     "range": lambda x, w: x + sum(x[:, i : i + 1] for i in range(0, x.shape[1], 4)) / 4,
     "parity": lambda x, w: x * 2 if x.shape[1] % 2 else x @ w,
 }
-# JAX cannot take these gradients, or their own.
-_NO_SECOND_ORDER = {"maximum pool"}
+# JAX has no second derivative for the first. Out of bounds, the other's contradicts its first.
+_NO_SECOND_ORDER = {"maximum pool", "gather"}
 _SHORTEST, _LONGEST = 5, 64
 
 
@@ -245,6 +249,11 @@ def check(program, calls=1):
     step, reference = ag.compile(step, pad=pads, memory_budget=program.budget), program.step(2)
     for shape in program.shapes[:calls]:
         args = program.arguments(shape)
-        varying.check(step, jax.jit(reference), *args, tolerance=10.0 ** (program.order - 4))
+        expected = jax.jit(reference)(*args)
+        # XLA may compute a maximum's operand twice, and then finds no entry that equals it.
+        if not all(np.isfinite(x).all() for x in jax.tree.leaves(expected)):
+            expected = reference(*args)
+        with varying.poisoned():
+            varying.assert_same(step(*args), expected, tolerance=10.0 ** (program.order - 4))
     refusal = step.explain(*args).varying.refusal
     return {f"exact shapes: {refusal.cause[:70]}" if refusal else "masking"}

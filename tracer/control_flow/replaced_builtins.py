@@ -2,15 +2,17 @@
 
 import builtins
 import functools
+import math
 import operator
 from collections.abc import Callable
 from types import BuiltinMethodType
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import core
 
-from anfgrad.ir.lengths import UnmaskableError, is_symbolic
+from anfgrad.ir.lengths import UnmaskableError, as_in_python, is_symbolic
 from anfgrad.ir.source import here
 from anfgrad.tracer import printing
 from anfgrad.tracer.control_flow import aliases, python_types
@@ -93,11 +95,12 @@ def _len(value: Any, /) -> Any:
     return value.shape[0] if isinstance(value, Tracer) and value.shape else len(value)
 
 
-def _number(kind: type, *values: Any, **options: Any) -> Any:
-    """`int` or `float`."""
-    if len(values) == 1 and is_symbolic(values[0]):
-        return values[0] if kind is int else 1.0 * jnp.asarray(values[0])
-    return kind(*values, **options)
+def _of_a_length(builtin: Callable, instead: Callable[[Any], Any]) -> Callable:
+    def call(*values: Any, **options: Any) -> Any:
+        is_length = len(values) == 1 and is_symbolic(values[0])
+        return instead(values[0]) if is_length else builtin(*values, **options)
+
+    return call
 
 
 def _checking(check: Callable[[Any], Any], builtin: Callable) -> Callable:
@@ -115,7 +118,11 @@ _REPLACEMENTS: dict[int, Callable] = {
     id(bool): lambda value=False, /: python_bool(value),
     id(isinstance): _isinstance,
     id(len): _len,
-    **{id(kind): functools.partial(_number, kind) for kind in (int, float)},
+    id(int): _of_a_length(int, lambda n: n),
+    id(float): _of_a_length(float, lambda n: 1.0 * n),
+    id(math.sqrt): _of_a_length(math.sqrt, functools.partial(as_in_python, jnp.sqrt)),
+    id(math.log): _of_a_length(math.log, functools.partial(as_in_python, jnp.log)),
+    id(np.isscalar): _of_a_length(np.isscalar, lambda _: True),
     id(round): _round,
     id(divmod): _divmod,
     id(min): functools.partial(_extreme, min, operator.lt),

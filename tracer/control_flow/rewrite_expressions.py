@@ -200,7 +200,7 @@ class ExpressionRewriter(ast.NodeTransformer):
             case ast.Call(func=ast.Name("super"), args=[]) if self.scope.self_name:
                 node.args = [located(load(n), node) for n in ("__class__", self.scope.self_name)]
                 return node
-            case ast.Call(func=ast.Name("type"), args=[ast.Name() as name]):
+            case ast.Call(func=ast.Name("type"), args=[ast.Name() | ast.Subscript() as name]):
                 checked = self.runtime("inspected", ast.Constant("type()"), self._held(name))
                 node.args = [located(checked, name)]
             case ast.Call(func=ast.Name("vars"), args=[ast.Name() | ast.Attribute() as of]):

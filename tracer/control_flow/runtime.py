@@ -12,7 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from anfgrad.ir.lengths import UnmaskableError, is_symbolic
 from anfgrad.ir.source import here, library_of
+from anfgrad.tracer.context import has_symbolic_lengths
 from anfgrad.tracer.control_flow import aliases, jumps, python_types, recompile
 from anfgrad.tracer.control_flow.aliases import iterated
 from anfgrad.tracer.control_flow.branches import Block, stage_branch, stage_choice
@@ -194,6 +196,8 @@ def inspected(what: str, subject: Any) -> Any:
     parts = subject if isinstance(subject, tuple | list) else [subject]
     if any(isinstance(part, Tracer) and python_types.origins_of(part) for part in parts):
         raise python_types.became_traced(what, "Test its value, with if.")
+    if any(map(is_symbolic, parts)):
+        raise UnmaskableError("Python tests the type of a length that varies.", here())
     return subject
 
 
@@ -249,6 +253,8 @@ def text_for(printer: Any, message: Any) -> Any:
 
 
 def nothing_swallowed() -> None:
+    if has_symbolic_lengths() and isinstance(sys.exception(), TypeError | ValueError | IndexError):
+        raise UnmaskableError("Python catches an error that an exact length may not raise.", here())
     if active.session:
         active.session.check_nothing_swallowed()
 

@@ -92,9 +92,9 @@ class Record:
         locations = {key: self._first[key] for key in self._read if self._first[key].holds()}
         return Guard(locations) if locations else None
 
-    def leaks(self) -> list[str]:
-        """The names of the locations outside where the trace has left a tracer."""
-        return [p.name for p in self._first.values() if isinstance(p.now(), jax.core.Tracer)]
+    def leaks(self, kind: type = jax.core.Tracer) -> list[str]:
+        """The names of the locations outside where the trace has left a value of this kind."""
+        return [p.name for p in self._first.values() if isinstance(p.now(), kind)]
 
 
 def _named_parts(value: object, name: str) -> Iterator[tuple[str, Any]]:

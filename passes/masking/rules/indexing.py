@@ -68,7 +68,7 @@ def _scatter(
     sizes = [site.shapes[2][window[i]] if i in window else 1 for i in range(x.ndim)]
     cut, roomy = _cut_axes(site, sizes), with_room_for(site, x, sizes)
     listed = other_axes(indices.ndim - 1, numbers.scatter_indices_batching_dims)
-    indices, changes = widened(indices), {}
+    indices, changes = widened(indices), dict[str, Any]()
     is_kept = site.is_real(site.layouts[1], listed)
     if not set(cut).isdisjoint(numbers.scatter_dims_to_operand_dims) or is_kept is not None:
         if not numbers.scatter_dims_to_operand_dims:

@@ -1,5 +1,7 @@
 """Each operation gives unpadded JAX's values and gradients, with NaN for its padding."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -64,7 +66,8 @@ EDGES = {
     "bfloat16": lambda x: (y := x.astype(jnp.bfloat16)) * y.shape[0] + y.max(0),
     "complex": lambda x: (x + 1j).prod(0) + (x * 1j).mean(),
     "a shape": lambda x: (x.shape, x.size, min(len(x), 6), max(len(x) // 2, 3), float(len(x))),
-    "a length against an array": lambda x: x.shape[0] == jnp.arange(10),
+    "a length against an array": lambda x: (len(x) == jnp.arange(10), len(x) > jnp.arange(10)),
+    "math": lambda x: x / math.sqrt(len(x)) * math.log(len(x)) * len(x) ** -2 + 2.0 ** len(x),
     "a length that shrinks": lambda x: jnp.pad(x, ((0, 20 - len(x)), (0, 0))),
     "an empty result": lambda x: (x[5:], x[5:].sum()),
     "a square": lambda x: jnp.tril(x @ x.T) + jnp.eye(len(x)),

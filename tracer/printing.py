@@ -21,7 +21,7 @@ def print(*values: Any, **options: Any) -> None:
     """The builtin `print`, of run-time values: once for each execution, in program order."""
     leaves, build = _flatten(values)
     leaves = [leaf.value if isinstance(leaf, Parameter) else leaf for leaf in leaves]
-    kinds = [int if is_symbolic(leaf) else _on_host for leaf in leaves]
+    kinds: list[Callable[[Any], Any]] = [int if is_symbolic(leaf) else _on_host for leaf in leaves]
     leaves = [jnp.asarray(leaf) if is_symbolic(leaf) else leaf for leaf in leaves]
     is_traced = [isinstance(leaf, jax.core.Tracer) for leaf in leaves]
     known = [None if traced else leaf for leaf, traced in zip(leaves, is_traced, strict=True)]

@@ -247,6 +247,7 @@ _RULES: dict[str, Rule] = {
     **dict.fromkeys(CUDNN_ATTENTION, _cudnn_attention),
     "reduce_sum": _sum,
     "iota": _elementwise,
+    "threefry2x32": _elementwise,
     "sharding_constraint": _elementwise,
     "random_bits": _random_bits,
     "bitcast_convert_type": _bitcast,

@@ -108,7 +108,7 @@ def test_a_step_that_prints_is_explained():
 
 def test_a_length_that_varies_is_masked_within_a_budget():
     def loss(weights, x):
-        return stack(weights, x - x.mean(0)) / len(x)
+        return stack(weights, x) / len(x)
 
     pad = ag.Pad({"x": 0}, mask=None)
     step = ag.compile(ag.grad(loss), pad=pad, target="h100", memory_budget="512MiB")

@@ -134,10 +134,8 @@ def test_an_error_that_only_a_symbol_raises_is_not_swallowed():
     def pairs(x):
         try:
             return x.reshape(-1, 2).sum(0)
-        except TypeError:
+        except Exception:
             return x.sum()
-        except ValueError:
-            return x.max()
 
     varying.check(ag.compile(pairs, pad=ROWS), pairs, floats(6))
 
@@ -383,6 +381,25 @@ def test_a_budget_holds_for_every_bucket(system):
     for x in (floats(1000, 8), floats(1500, 8)):
         varying.check(step, jax.grad(loss), weights, x)
         assert step.explain(weights, x).peak_bytes <= budget and varying.is_masked(step, weights, x)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("devices", [1, 4])
+def test_dropout_is_drawn_in_slices_as_it_is_at_a_fixed_shape(devices):
+    def loss(weights, x):
+        for i, w in enumerate(weights):
+            x = layer(w, x) * jax.random.bernoulli(jax.random.key(i), 0.9, x.shape)
+        return (x**2).mean()
+
+    parallel = ag.Parallel(meshes.mesh_of(4), "data", batch_argnums=1) if devices > 1 else None
+    fixed, step = (
+        ag.compile(ag.grad(loss), pad=pad, memory_budget="min", parallel=parallel)
+        for pad in (None, ag.Pad({"x": 1}, mask=None))
+    )
+    weights, x = layers(3), floats(8, 400, 8)
+    varying.check(step, jax.grad(loss), weights, x)
+    least = fixed.explain(weights, floats(8, 512, 8)).peak_bytes
+    assert varying.is_masked(step, weights, x) and step.explain(weights, x).peak_bytes < 1.3 * least
 
 
 @pytest.mark.slow

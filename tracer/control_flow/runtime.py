@@ -66,6 +66,8 @@ __all__ = [
 
 Thunk = Callable[[], Any]
 
+_NOT_OF_A_LENGTH = (type(None), KeyError, AttributeError, ImportError, OSError, StopIteration)
+
 # Converted code calls this module, which converts the functions that the code goes on to call.
 converter: recompile.Converter = functools.partial(recompile.converted_code, sys.modules[__name__])
 
@@ -253,7 +255,7 @@ def text_for(printer: Any, message: Any) -> Any:
 
 
 def nothing_swallowed() -> None:
-    if has_symbolic_lengths() and isinstance(sys.exception(), TypeError | ValueError | IndexError):
+    if has_symbolic_lengths() and not isinstance(sys.exception(), _NOT_OF_A_LENGTH):
         raise UnmaskableError("Python catches an error that an exact length may not raise.", here())
     if active.session:
         active.session.check_nothing_swallowed()

@@ -22,7 +22,7 @@ RULES: dict[str, Rule] = {}
 # axes of its operands, up to so many at the end.
 _CARRY_LEADING_AXES: dict[str, Callable[[Any], int]] = {
     **dict.fromkeys(("random_seed", "random_fold_in", "random_wrap", "random_unwrap"), lambda _: 0),
-    **dict.fromkeys(("random_clone", "threefry2x32", "population_count", "clz"), lambda _: 0),
+    **dict.fromkeys(("random_clone", "population_count", "clz"), lambda _: 0),
     **dict.fromkeys(("le_to", "lt_to", "eq_to"), lambda _: 0),
     **dict.fromkeys(("cholesky", "triangular_solve"), lambda _: 2),
     "fft": lambda params: len(params["fft_lengths"]),

@@ -54,6 +54,7 @@ class Lengths(export.SymbolicScope):
 
     def __init__(self, ranges: Sequence[Range]) -> None:
         self.ranges, self.names = tuple(ranges), [f"n{i}" for i in range(len(ranges))]
+        self.is_open = False  # Whether a function is being traced with them.
         named = list(zip(self.names, ranges, strict=True))
         constraints = [f"{name} >= {least}" for name, (least, _) in named]
         super().__init__(constraints + [f"{name} <= {most}" for name, (_, most) in named if most])
@@ -66,7 +67,9 @@ class Lengths(export.SymbolicScope):
     def check(self, lengths: Sequence[int]) -> None:
         for text, line in list(self.nonzero.items()):
             if _evaluate(text, lengths) == 0:
-                raise UnmaskableError("Python branches on a length that varies.", line)
+                raise UnmaskableError(
+                    "Python branches on a length that varies, or looks it up.", line
+                )
 
 
 class _KnownAsItsBase(type):
@@ -94,11 +97,14 @@ class Length(_Expression, metaclass=_KnownAsItsBase):
         return not self._equals(0, _caller())
 
     def __hash__(self) -> int:
-        _refuse_user(_caller(), "a key")
+        # Tables of weak references hash it too, at any time, so this must not raise.
+        if self.scope.is_open and is_users_frame(_caller()):
+            self.scope.nonzero.setdefault("0", here())  # As a key, it fails every call's check.
         return super().__hash__()  # type: ignore[no-any-return]
 
     def __format__(self, spec: str) -> str:
-        _refuse_user(_caller(), "text")
+        if is_users_frame(_caller()):
+            raise UnmaskableError("Python uses a length that varies as text.", here())
         return str(self)
 
     def __deepcopy__(self, memo: object) -> "Length":
@@ -136,11 +142,6 @@ def _caller() -> FrameType:
 def _is_array(other: object) -> bool:
     is_numpy_s = isinstance(other, np.ndarray) and other.ndim > 0
     return is_numpy_s or isinstance(other, jax.Array | jax.core.Tracer)
-
-
-def _refuse_user(caller: FrameType, use: str) -> None:
-    if is_users_frame(caller):
-        raise UnmaskableError(f"Python uses a length that varies as {use}.", here())
 
 
 def _own(value: Any) -> Any:

@@ -135,10 +135,13 @@ class PaddedFunction(CompiledFunction):
             symbolic = self._split(*padder.symbolic(args, kwargs, symbols.dimensions))
             trace = functools.partial(self._symbolic_trace, symbolic, as_themselves)
             try:
+                symbols.is_open = True
                 found = self._unless_refused((symbolic.key, as_themselves), trace)
             except UnmaskableError as error:
                 refusals.append(UnmaskableError(error.cause, error.where))
                 continue
+            finally:
+                symbols.is_open = False
             if refusals and all(own.most == size for own, (_, size) in zip(ranges, bucket)):
                 self._log_once(refusals[-1], "is traced again for each size")
             served = [(max(own.least, least), size) for own, (least, size) in zip(ranges, bucket)]

@@ -249,11 +249,11 @@ def check(program, calls=1):
     step, reference = ag.compile(step, pad=pads, memory_budget=program.budget), program.step(2)
     for shape in program.shapes[:calls]:
         args = program.arguments(shape)
-        expected = jax.jit(reference)(*args)
-        # XLA may compute a maximum's operand twice, and then finds no entry that equals it.
-        if not all(np.isfinite(x).all() for x in jax.tree.leaves(expected)):
-            expected = reference(*args)
         with varying.poisoned():
-            varying.assert_same(step(*args), expected, tolerance=10.0 ** (program.order - 4))
+            found, tolerance = step(*args), 10.0 ** (program.order - 4)
+        try:
+            varying.assert_same(found, jax.jit(reference)(*args), tolerance)
+        except AssertionError:  # `jax.jit` may lose a maximum's gradient, so op-by-op JAX decides.
+            varying.assert_same(found, reference(*args), tolerance)
     refusal = step.explain(*args).varying.refusal
     return {f"exact shapes: {refusal.cause[:70]}" if refusal else "masking"}

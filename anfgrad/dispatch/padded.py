@@ -142,9 +142,9 @@ class PaddedFunction(CompiledFunction):
                 continue
             finally:
                 symbols.is_open = False
-            if refusals and all(own.most == size for own, (_, size) in zip(ranges, bucket)):
-                self._log_once(refusals[-1], "is traced again for each size")
             served = [(max(own.least, least), size) for own, (least, size) in zip(ranges, bucket)]
+            if refusals and served == list(ranges):
+                self._log_once(refusals[-1], "is traced again for each size")
             names, flags = padder.names(args, kwargs), arguments.within(_THE_LENGTHS)
             masking = Masking(symbols, Bucket(served), flags, names)
             return found.specialisation.masked(arguments, masking)

@@ -200,7 +200,7 @@ def test_paragraphs_of_any_length_share_a_few_programs(monkeypatch, capsys, capl
     before, after = held_out_losses(output)
     programs, lengths = map(int, re.search(r"(\d+) programs served (\d+)", output).groups())
     assert after < before - 0.2 and programs == 2 and lengths > 10
-    assert "exact shapes" not in caplog.text
+    assert not caplog.records  # As one would be for exact shapes, or for a trace of each size.
 
 
 def test_one_paragraph_is_too_few(tmp_path):

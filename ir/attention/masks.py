@@ -71,6 +71,7 @@ def every_row_sees_a_key(op: Attention) -> bool:
 
 
 def reads_a_mask(op: Attention) -> bool:
-    """Whether the scores depend on an array that has an entry for each query or for each key."""
+    """Whether the scores depend on a length, or on an entry for each query or for each key."""
     pairs = zip(op.operands[3:], op.score.params[1:], strict=False)
-    return any(max(type.shape[-2:]) > 1 and param in op.score.reads for type, param in pairs)
+    read = (type for type, param in pairs if param in op.score.reads)
+    return any(max(type.shape[-2:]) > 1 or type.dtype.kind == "i" for type in read)

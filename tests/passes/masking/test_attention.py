@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 
 import anfgrad as ag
+from anfgrad.backend_xla.rewrites.attention.ceilings import ceilings
+from anfgrad.ir.attention.tiling import tiling
 from tests.support import varying
 from tests.support.layers import accelerator, device
 
@@ -57,6 +59,17 @@ def test_it_is_fused_and_exact(name, system):
             x = rng.normal(size=(2, length, 4)).astype(np.float32)
             varying.check(step, jax.jit(jax.value_and_grad(loss, (0, 1))), w, x)
         assert fused(step, w, x) == [True]
+
+
+def test_padded_blocks_are_skipped():
+    step = ag.compile(lambda x: plain(x, x, x), pad=ag.Pad({"x": 1}, [2048], mask=None))
+    report = step.explain(jax.ShapeDtypeStruct((1, 512, 4, 8), np.float32))
+    (found,) = report._program.optimised.attentions
+    tiled = tiling(found.op, report._program.costs.target)
+    operands = [jnp.full(type.shape, 512, type.dtype) for type in found.op.operands]
+    is_run = ceilings(found.op, tiled.tile, operands) > np.finfo(np.float32).min
+    # A sixteenth is real, and each padded row sees its first key.
+    assert not tiled.bands and 1 / 16 <= is_run.mean() <= 1 / 4
 
 
 def test_an_accelerator_s_plan_gives_the_same():

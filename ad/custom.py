@@ -23,15 +23,15 @@ def j_inputs(op: ops.J) -> Flags:
 
 
 def custom_k(node: Node, op: ops.Custom, active: Flags, seeds: Flows) -> KGraph:
-    if seeds == _all_seeds(node):
+    if seeds == all_seeds(node):
         return traced_rule(op, active) or leaf_k(node, active, seeds)
     # JAX runs a `bwd` anew for each use, and by now what it closes over may have changed.
     if takes_every_cotangent(op.original.primitive, op.original.params):
-        return _with_fewer_seeds(custom_k(node, op, active, _all_seeds(node)), node, seeds)
+        return _with_fewer_seeds(custom_k(node, op, active, all_seeds(node)), node, seeds)
     return leaf_k(node, active, seeds)
 
 
-def _all_seeds(node: Node) -> Flows:
+def all_seeds(node: Node) -> Flows:
     return unmasked(is_differentiable(output.type) for output in node.outputs)
 
 
@@ -127,7 +127,7 @@ class _Visitor:
                 count = len(self.late)
                 op = op.with_graphs([self.visit(inner, tuple(operands)) for inner in op.graphs])
                 self.late[count:] = [(node, error) for _, error in self.late[count:]]
-            elif any(flags) and any(_all_seeds(node)):
+            elif any(flags) and any(all_seeds(node)):
                 op = self._changed.get((op, flags)) or self._with_rule(node, op, flags)
             elif self._inline:
                 op = ops.Call(op.graph)
@@ -136,7 +136,7 @@ class _Visitor:
 
     def _with_rule(self, node: Node, op: ops.Custom, active: Flags) -> Op:
         try:
-            k = custom_k(node, op, active, _all_seeds(node))
+            k = custom_k(node, op, active, all_seeds(node))
         except LateRuleError as error:
             self.late.append((node, error))
             return op

@@ -33,11 +33,11 @@ def pads(model: Model, *, by_hand: bool = False) -> list[ag.Pad]:
     return [ag.Pad({"batch": x}, mask=name if by_hand else None) for name, x in model.axes.items()]
 
 
-def compiled(model: Model, variant: str, **options: Any) -> Callable[..., Any]:
+def compiled(model: Model, variant: str) -> Callable[..., Any]:
     if variant == JIT:
         return jax.jit(model.step_with(jax.value_and_grad), donate_argnums=0)
     step, pad = model.step_with(ag.value_and_grad), pads(model, by_hand=variant == BY_HAND)
-    return ag.compile(step, pad=pad, donate_argnums=0, **options)
+    return ag.compile(step, pad=pad, donate_argnums=0)
 
 
 def stepper(step: Callable[..., Any], state: Any, *args: Any, **masks: Any) -> Callable[[], Any]:

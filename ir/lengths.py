@@ -5,15 +5,17 @@ own code, but it would take a user down the wrong branch. So a `Length` notes ea
 every call to check. This leans on how JAX's class is built, as `tests/ir/test_lengths.py` checks.
 """
 
+import contextlib
 import functools
 import itertools
 import math
 import operator
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from traceback import walk_stack
 from types import CodeType, FrameType
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -52,10 +54,11 @@ class Range(NamedTuple):
 class Lengths(export.SymbolicScope):
     """A symbol for each axis that varies, and what has been assumed of them."""
 
+    # Those that a function is being traced with. On the class, it outlasts the module at exit.
+    current: ClassVar[ContextVar["Lengths | None"]] = ContextVar("lengths", default=None)
+
     def __init__(self, ranges: Sequence[Range]) -> None:
-        self.ranges, self.names = tuple(ranges), [f"n{i}" for i in range(len(ranges))]
-        self.is_open = False  # Whether a function is being traced with them.
-        named = list(zip(self.names, ranges, strict=True))
+        named = [(f"n{i}", own) for i, own in enumerate(ranges)]
         constraints = [f"{name} >= {least}" for name, (least, _) in named]
         super().__init__(constraints + [f"{name} <= {most}" for name, (_, most) in named if most])
         self.dimensions = [
@@ -63,6 +66,14 @@ class Lengths(export.SymbolicScope):
             for name, (least, most) in named
         ]
         self.nonzero: dict[str, str | None] = {}  # Each expression, with the line that tested it.
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        token = self.current.set(self)
+        try:
+            yield
+        finally:
+            self.current.reset(token)
 
     def check(self, lengths: Sequence[int]) -> None:
         for text, line in list(self.nonzero.items()):
@@ -98,7 +109,7 @@ class Length(_Expression, metaclass=_KnownAsItsBase):
 
     def __hash__(self) -> int:
         # Tables of weak references hash it too, at any time, so this must not raise.
-        if self.scope.is_open and is_users_frame(_caller()):
+        if self.scope.current.get() is self.scope and is_users_frame(_caller()):
             self.scope.nonzero.setdefault("0", here())  # As a key, it fails every call's check.
         return super().__hash__()  # type: ignore[no-any-return]
 
@@ -192,6 +203,10 @@ for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):
     setattr(Length, f"__r{_name}__", _arithmetic(_name, True))
 for _name in ("lt", "le", "gt", "ge"):
     setattr(Length, f"__{_name}__", _comparison(_name))
+
+
+def has_symbolic_lengths() -> bool:
+    return Lengths.current.get() is not None
 
 
 def is_symbolic(dimension: object) -> bool:

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 
 _is_capturing = contextvars.ContextVar("is_capturing", default=False)
 _is_converting = contextvars.ContextVar("is_converting", default=True)
-_has_symbols = contextvars.ContextVar("has_symbolic_lengths", default=False)
 
 
 def is_capturing() -> bool:
@@ -16,14 +15,6 @@ def is_capturing() -> bool:
 
 def is_converting() -> bool:
     return _is_converting.get()
-
-
-def has_symbolic_lengths() -> bool:
-    return _has_symbols.get()
-
-
-def with_symbolic_lengths() -> contextlib.AbstractContextManager[None]:
-    return _with_value(_has_symbols, True)
 
 
 def capturing() -> contextlib.AbstractContextManager[None]:

@@ -24,7 +24,6 @@ from anfgrad.runtime.buckets import Masking
 from anfgrad.runtime.debugging import is_debugging
 from anfgrad.runtime.mesh_arguments import process_count
 from anfgrad.tracer.capture import last_users_line
-from anfgrad.tracer.context import with_symbolic_lengths
 from anfgrad.tracer.functions import name_of
 from anfgrad.tracer.parameter import Parameter
 from anfgrad.tracer.signature import Arguments, ArgumentSet, StaticArgument
@@ -49,7 +48,7 @@ class PaddedFunction(CompiledFunction):
                 "ag.Pad has mask=None, and the mesh spans processes whose lengths may differ.",
                 "Give it a mask, or pad each process's batch yourself.",
             )
-        self._symbolic = Traces(fn, options, logs=False)
+        self._symbolic = Traces(fn, options)
         self._symbols = functools.cache(Lengths)
         # The cause and the line for each signature that cannot be traced, or masked.
         self._refused: dict[Hashable, tuple[str, str | None]] = {}
@@ -135,13 +134,11 @@ class PaddedFunction(CompiledFunction):
             symbolic = self._split(*padder.symbolic(args, kwargs, symbols.dimensions))
             trace = functools.partial(self._symbolic_trace, symbolic, as_themselves)
             try:
-                symbols.is_open = True
-                found = self._unless_refused((symbolic.key, as_themselves), trace)
+                with symbols.tracing():
+                    found = self._unless_refused((symbolic.key, as_themselves), trace)
             except UnmaskableError as error:
                 refusals.append(UnmaskableError(error.cause, error.where))
                 continue
-            finally:
-                symbols.is_open = False
             served = [(max(own.least, least), size) for own, (least, size) in zip(ranges, bucket)]
             if refusals and served == list(ranges):
                 self._log_once(refusals[-1], "is traced again for each size")
@@ -169,8 +166,7 @@ class PaddedFunction(CompiledFunction):
     def _symbolic_trace(self, arguments: Arguments, as_themselves: Aliases) -> Trace:
         specialise = functools.partial(super()._specialise, arguments, as_themselves)
         try:
-            with with_symbolic_lengths():
-                return self._symbolic.find((arguments.key, as_themselves), arguments, specialise)
+            return self._symbolic.find((arguments.key, as_themselves), arguments, specialise)
         except (UnmaskableError, LeakedLengthError):
             raise
         except Exception as error:  # If it is the user's own, the exact trace raises it again.

@@ -23,7 +23,7 @@ from anfgrad.dispatch.specialisation import Specialisation
 from anfgrad.ir import progress
 from anfgrad.ir.errors import refuse
 from anfgrad.ir.jax_compat import is_tracing
-from anfgrad.ir.lengths import LeakedLengthError, Length
+from anfgrad.ir.lengths import LeakedLengthError, Length, has_symbolic_lengths
 from anfgrad.ir.source import here, library_of
 from anfgrad.tracer.context import converting
 from anfgrad.tracer.control_flow.runtime import converter
@@ -99,8 +99,7 @@ class Trace:
 
 
 class Traces:
-    def __init__(self, fn: Callable[..., Any], options: Options, *, logs: bool = True) -> None:
-        self._logs = logs
+    def __init__(self, fn: Callable[..., Any], options: Options) -> None:
         self.fn, self._options, self.executables = fn, options, ExecutableCache()
         self._moves_arguments = options.parallel is not None or options.in_shardings is not None
         self._lock = threading.RLock()  # For the cache. It is never held while tracing.
@@ -211,9 +210,9 @@ class Traces:
         arguments.check_hashable(self.fn)
         signature, fields = reasons.Signature(arguments), static_fields(arguments.structure)
         changes = []
-        if (
-            self._cache and self._logs and not is_tracing()
-        ):  # Within another trace, nothing is compiled.
+        # Within another trace nothing is compiled, and a symbolic one is logged by its bucket's.
+        is_logged = not (is_tracing() or has_symbolic_lengths())
+        if self._cache and is_logged:
             self._recompilations += 1
             changes = self._changes(arguments, signature, stale)
             reasons.log(name_of(self.fn), self._recompilations, changes)
@@ -224,9 +223,9 @@ class Traces:
             )
             with _epoch.current(is_stale=bool(stale)):
                 specialisation = specialise()
-        if self._logs and not is_tracing():
+        if is_logged:
             reasons.warn_of_leaks(name_of(self.fn), recorded.record.leaks())
-        if kept := recorded.record.leaks(Length):
+        if has_symbolic_lengths() and (kept := recorded.record.leaks(Length)):
             raise LeakedLengthError(
                 f"`{name_of(self.fn)}` stores a length that varies in `{kept[0]}`, which now holds "
                 "a symbol.",
@@ -273,11 +272,9 @@ class Traces:
             is_same = trace.described and all(d in arguments.described for _, d in trace.described)
             if is_same and trace.guard and (broken := trace.guard.broken()):
                 return reasons.of_locations(broken)
-        changes = reasons.of_arguments(
-            self.fn, arguments, signature, [t.signature for t in earlier]
-        )
+        kept = [trace.signature for trace in earlier]
+        changes = reasons.of_arguments(self.fn, arguments, signature, kept)
         if changes[0].advice is reasons.FOR_SHAPES:
-            kept = [trace.signature for trace in earlier]
             advice = padding_advice(self.fn, arguments, signature, kept, self._options.pad)
             changes[0] = changes[0]._replace(advice=advice)
         return changes

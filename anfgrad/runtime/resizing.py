@@ -19,7 +19,7 @@ class Axes:
     """A pytree, and where its arrays have one axis. Scalars and static leaves have none."""
 
     def __init__(self, tree: Any, prefix: Any, name: str) -> None:
-        self._tree = tree
+        self._tree, self._holds_objects = tree, holds_objects(tree)
         self._structure: PyTreeDef
         with_paths, self._structure = jax.tree.flatten_with_path(tree)
         self._leaves = [leaf for _, leaf in with_paths]
@@ -35,7 +35,7 @@ class Axes:
                     )
 
     def is_within_an_object(self) -> bool:
-        if not holds_objects(self._tree):
+        if not self._holds_objects:
             return False
         parts = jax.tree.leaves(self._tree, is_object)
         flags = [is_object(part) for part in parts for _ in jax.tree.leaves(part)]
@@ -50,7 +50,7 @@ class Axes:
         for i, axis, _ in self.places:
             leaves[i] = change(leaves[i], axis, size)
         tree = self._structure.unflatten(leaves)
-        if not holds_objects(self._tree):
+        if not self._holds_objects:
             return tree
         return jax.tree.map(_original, self._tree, tree, is_leaf=is_object)
 
@@ -106,8 +106,10 @@ def divides(sharding: jax.sharding.Sharding, shape: Sequence[int]) -> bool:
 
 def _stays_on_device(array: Any) -> bool:
     """There each new length compiles a small kernel, but the host need not wait for a card."""
-    if isinstance(array, jax.core.Tracer) or not isinstance(array, jax.Array):
-        return isinstance(array, jax.core.Tracer)
+    if isinstance(array, jax.core.Tracer):
+        return True
+    if not isinstance(array, jax.Array):
+        return False
     first, *others = array.devices()
     is_numpy_s = not (jnp.issubdtype(array.dtype, jax.dtypes.prng_key) or array.weak_type)
     return not is_numpy_s or (first.platform != "cpu" and not others)

@@ -5,7 +5,6 @@ It runs before layers are shared, while a mask's own graph still lies beside its
 
 import functools
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -18,7 +17,7 @@ from anfgrad.ir.source import Source
 from anfgrad.ir.target import Target
 from anfgrad.ir.types import nbytes
 from anfgrad.passes.attention import layouts
-from anfgrad.passes.attention.candidates import first_products
+from anfgrad.passes.attention.candidates import first_products, readers_in
 from anfgrad.passes.attention.emit import Found, Fusion, emit, op_of
 from anfgrad.passes.attention.jax_gradients import jax_gradient
 from anfgrad.passes.attention.kernel import Unsuited, kernel_call
@@ -90,10 +89,7 @@ class _Fuser:
         return builder.finish_like(graph) if fusions else graph
 
     def _fusions(self, graph: Graph, origins: Origins, order: int) -> Iterator[Fusion]:
-        readers = defaultdict[Atom, list[int]](list)
-        for i, node in enumerate(graph.nodes):
-            for atom in node.inputs:
-                readers[atom].append(i)
+        readers = readers_in(graph)
         for product in first_products(graph, origins, readers):
             try:
                 fusion = self._fusion(Matcher(graph, origins, readers, product), product, order)

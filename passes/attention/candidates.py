@@ -1,5 +1,6 @@
 """Finds what looks like attention, so that the report can speak of each one that is not fused."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
 from anfgrad.ir import ops
@@ -11,6 +12,15 @@ from anfgrad.passes.attention.scalars import Origins
 
 _PASS = ("sharding_constraint", "reshard", "concatenate", "pad", "scatter", "dynamic_update_slice")
 _FARTHEST = 200
+
+
+def readers_in(graph: Graph) -> Mapping[Atom, Sequence[int]]:
+    """The positions of the nodes that read each atom."""
+    readers = defaultdict[Atom, list[int]](list)
+    for i, node in enumerate(graph.nodes):
+        for atom in node.inputs:
+            readers[atom].append(i)
+    return readers
 
 
 def first_products(

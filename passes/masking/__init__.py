@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from anfgrad.ad.activity import Activity
-from anfgrad.ad.custom import j_inputs
+from anfgrad.ad.custom import all_seeds, j_inputs
 from anfgrad.ad.kgraph import Flags, zero
 from anfgrad.ir import ops
 from anfgrad.ir.attention import array_type
@@ -133,7 +133,7 @@ class _Writer:
 
     def as_result(self, y: Atom, type: Type) -> Atom:
         if is_differentiable(type) and symbolic_axes(type.shape):
-            y = self._array_code(_zeroed, [y], None, plain(type.shape))
+            y = self._array_code(Padding.masked, [y], None, plain(type.shape))
         if y.type.weak_type == type.weak_type:
             return y
         return apply(self._builder, with_weakness, [y], None, type.weak_type)
@@ -212,12 +212,12 @@ class _Writer:
         outputs = self._builder.inline(graph, [*self._lengths, *inputs], node.source)
         self._masker.masks += [Mask("attention", node.source)] * within.is_result
         if within.is_result and any(flags):
-            return [self._array_code(_zeroed, outputs, node.source, result)]
+            return [self._array_code(Padding.masked, outputs, node.source, result)]
         return outputs
 
     def _custom(self, node: Node, op: ops.Custom, flags: Flags) -> Graph:
         value = self._masker.graph(op.graph, (False,) * len(flags), 0)
-        if not (any(flags) and any(is_differentiable(y.type) for y in node.outputs)):
+        if not (any(flags) and any(all_seeds(node))):
             return value
 
         def masked_rule(graph: Graph) -> Graph:
@@ -280,10 +280,6 @@ def _skipping(op: ops.Scan, length: int, source: Source) -> ops.Scan:
 
 def _real_trips(padding: Padding, length: Any) -> Array:
     return padding.indices((length,))[0] < padding.length(length)
-
-
-def _zeroed(padding: Padding, x: Array, layout: Layout) -> Array:
-    return padding.masked(x, layout)
 
 
 def _print_real(write: Callable[..., None], count: int, shapes: Any, *values: Any) -> None:

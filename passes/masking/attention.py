@@ -4,7 +4,6 @@ Masked node by node, each would lose its shape. It needs less: with its operands
 and its padded scores at minus infinity, no padding within it is NaN, and none has any weight.
 """
 
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -16,7 +15,7 @@ from anfgrad.ir import ops
 from anfgrad.ir.graph import Atom, Graph, Node, Var
 from anfgrad.ir.lengths import Bucket, is_symbolic
 from anfgrad.passes.attention import layouts
-from anfgrad.passes.attention.candidates import first_products
+from anfgrad.passes.attention.candidates import first_products, readers_in
 from anfgrad.passes.attention.jax_gradients import jax_gradient
 from anfgrad.passes.attention.match import Matcher, NotFusedError, Role, is_float
 from anfgrad.passes.attention.scalars import Origins
@@ -49,11 +48,8 @@ def attention_nodes(graph: Graph, bucket: Bucket) -> dict[int, Within]:
     """By their positions."""
     if not {"dot_general", "exp", "reduce_sum"} <= {node.op.name for node in graph.nodes}:
         return {}
-    sized, readers = _sized(graph, bucket), defaultdict[Atom, list[int]](list)
-    for i, node in enumerate(sized.nodes):
-        for atom in node.inputs:
-            readers[atom].append(i)
-    origins, found = Origins(sized, {}), dict[int, Within]()
+    sized, found = _sized(graph, bucket), dict[int, Within]()
+    origins, readers = Origins(sized, {}), readers_in(sized)
     for product in first_products(sized, origins, readers):
         try:
             found |= dict(_nodes(graph, bucket, Matcher(sized, origins, readers, product)))

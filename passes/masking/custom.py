@@ -5,22 +5,21 @@ from typing import Any
 
 from jax import Array
 
-from anfgrad.ad.custom import custom_k
-from anfgrad.ad.kgraph import Flags, unmasked
+from anfgrad.ad.custom import all_seeds, custom_k
+from anfgrad.ad.kgraph import Flags
 from anfgrad.ir import ops
 from anfgrad.ir.evaluator import Stager
 from anfgrad.ir.graph import Graph, Node, selected
 from anfgrad.ir.importer import trace
 from anfgrad.ir.jax_compat import custom_vjp, takes_every_cotangent
 from anfgrad.ir.lengths import UnmaskableError
-from anfgrad.ir.types import is_differentiable
 
 
 def masked_custom(
     node: Node, active: Flags, value: Graph, masked_rule: Callable[[Graph], Graph]
 ) -> Graph:
     """`value` is the function, masked. Like `masked_rule`'s graphs, it takes the lengths first."""
-    op, seeds = node.op, unmasked(is_differentiable(y.type) for y in node.outputs)
+    op, seeds = node.op, all_seeds(node)
     assert isinstance(op, ops.Custom)
     is_whole = sum(seeds) < 2 or takes_every_cotangent(op.original.primitive, op.original.params)
     if op.effects or not is_whole:

@@ -98,7 +98,7 @@ class Site(Padding):
 
     def __init__(self, bucket: Bucket, lengths: Sequence[Array], equation: Equation) -> None:
         super().__init__(bucket, lengths)
-        self.equation, self.params = equation, equation.op.params
+        self.equation = equation
         self.layouts, self.active = equation.layouts, equation.active
         self.shapes = [type.shape for type in equation.inputs]
         self.result_shape = equation.outputs[0].shape if equation.outputs else ()

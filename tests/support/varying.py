@@ -16,7 +16,7 @@ def _with_poison(array, axis, size):
     if not isinstance(array, np.ndarray):
         return padded
     is_float = jnp.issubdtype(array.dtype, jnp.inexact)
-    poison = np.nan if is_float else np.random.default_rng(0).integers(0, 3) or 10**6
+    poison = np.nan if is_float else 2
     padded = padded.copy()
     np.moveaxis(padded, axis, 0)[array.shape[axis] :] = poison
     return padded
@@ -24,7 +24,7 @@ def _with_poison(array, axis, size):
 
 @contextlib.contextmanager
 def poisoned():
-    """NumPy arguments are padded with NaN, or with an integer that is no copy of theirs."""
+    """NumPy arguments are padded with NaN, or with an integer that is a valid index."""
     with mock.patch.object(padder, "resized", _with_poison):
         yield
 

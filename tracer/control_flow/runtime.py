@@ -12,9 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from anfgrad.ir.lengths import UnmaskableError, is_symbolic
+from anfgrad.ir.lengths import UnmaskableError, has_symbolic_lengths, is_symbolic
 from anfgrad.ir.source import here, library_of
-from anfgrad.tracer.context import has_symbolic_lengths
 from anfgrad.tracer.control_flow import aliases, jumps, python_types, recompile
 from anfgrad.tracer.control_flow.aliases import iterated
 from anfgrad.tracer.control_flow.branches import Block, stage_branch, stage_choice

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from anfgrad.ir.axes import dilated
 from anfgrad.ir.lengths import Dimension, is_symbolic
 from anfgrad.passes.masking.merged import reshaped
 from anfgrad.passes.masking.rules.registry import rule
@@ -44,7 +45,7 @@ def _slice(site: Site, x: Array, *, start_indices: Any, strides: Any, **_: Any) 
         raise site.refusal("with a stride that varies")
     for axis, (old, new) in enumerate(zip(site.shapes[0], site.result_shape, strict=True)):
         if old != new:
-            span = max((site.size(new) - 1) * steps[axis] + 1, 0)
+            span = dilated(site.size(new), steps[axis])
             x = site.window(x, axis, start_indices[axis], span)
             x = lax.slice_in_dim(x, 0, span, steps[axis], axis) if steps[axis] > 1 else x
             cut.append(axis)

@@ -5,15 +5,12 @@ from typing import Any
 
 from jax import Array, lax
 
+from anfgrad.ir.axes import dilated
 from anfgrad.ir.lengths import Dimension, is_symbolic
 from anfgrad.passes.masking.rules.moves import cropped
 from anfgrad.passes.masking.rules.reductions import ignored_by
 from anfgrad.passes.masking.rules.registry import check_covered, flows_of, rule
 from anfgrad.passes.masking.site import Site, extended, extreme
-
-
-def _dilated(size: int, dilation: int) -> int:
-    return max((size - 1) * dilation + 1, 0)
 
 
 def _aligned(
@@ -22,7 +19,7 @@ def _aligned(
     """The image, its padding and its dilation, for windows over `span` entries from `-low`."""
     least, most = site.bucket.bounds(low)
     if least == most:
-        return x, (least, max(span - least - _dilated(x.shape[axis], dilation), 0)), dilation
+        return x, (least, max(span - least - dilated(x.shape[axis], dilation), 0)), dilation
     x = extended(x, axis, 0, 0, fill, between=dilation - 1)
     return site.window(x, axis, -low, span, fill), (0, 0), 1
 
@@ -47,7 +44,7 @@ def _convolve(site: Site, x: Array, kernel: Array, **params: Any) -> Array:
     shape = site.bucket.shape(site.result_shape)
     for i, (axis, tap, at) in enumerate(zip(*(spec[2:] for spec in specs), strict=True)):
         if any(map(is_symbolic, (site.shapes[0][axis], site.shapes[1][tap], *padding[i]))):
-            span = (shape[at] - 1) * strides[i] + _dilated(kernel.shape[tap], gaps[i])
+            span = (shape[at] - 1) * strides[i] + dilated(kernel.shape[tap], gaps[i])
             x, padding[i], dilations[i] = _aligned(
                 site, x, axis, padding[i][0], dilations[i], span, 0
             )
@@ -73,7 +70,7 @@ def _pool(site: Site, x: Array, **params: Any) -> Array:
     x, shape = site.masked(x, site.layouts[0], axes, fill), site.bucket.shape(site.result_shape)
     padding, dilations = list(params["padding"]), list(params["base_dilation"])
     for i in axes:
-        window = _dilated(params["window_dimensions"][i], params["window_dilation"][i])
+        window = dilated(params["window_dimensions"][i], params["window_dilation"][i])
         span = (shape[i] - 1) * params["window_strides"][i] + window
         x, padding[i], dilations[i] = _aligned(site, x, i, padding[i][0], dilations[i], span, fill)
     (y,) = site.bind(x, padding=tuple(padding), base_dilation=tuple(dilations))

@@ -14,6 +14,7 @@ from flax import nnx
 from jax import lax
 
 import anfgrad as ag
+from anfgrad.dispatch import padded
 from benchmarks.varying import pads
 from benchmarks.varying_models import MODELS
 from tests.support import meshes, varying
@@ -78,6 +79,13 @@ def test_beside_an_axis_with_a_mask():
 def test_misuse_names_its_cause(pad, message):
     with pytest.raises(ag.CompileError, match=message):
         ag.compile(lambda x, y: x.sum() + y.sum(), pad=pad())(floats(3), floats(4))
+
+
+def test_a_mesh_that_spans_processes_is_refused(monkeypatch):
+    monkeypatch.setattr(padded, "process_count", lambda _: 2)
+    parallel = ag.Parallel(meshes.mesh_of(4), "data", batch_argnums=0)
+    with pytest.raises(ag.CompileError, match="spans processes"):
+        ag.compile(centred, pad=ROWS, parallel=parallel)
 
 
 def test_the_user_s_own_error_is_raised_as_it_would_be(caplog):
